@@ -1,0 +1,14 @@
+"""Multitask Gaussian processes as Pyro primitives, for SVI and MCMC."""
+
+from .inference.guides import AutoSVGP
+from .inference.natural import NaturalGradient
+from .kernels.base import Kernel
+from .kernels.inputs import Linear, Matern12, Matern32, Matern52, Periodic, SquaredExponential
+from .kernels.priors import LKJCholesky
+from .kernels.tasks import ICM, LMC, Independent
+from .likelihoods.expected import Expected
+from .likelihoods.gaussian import Gaussian
+from .likelihoods.probit import Probit
+from .processes.means import LinearMean
+from .processes.sites import fixed
+from .processes.sparse import SparseGP

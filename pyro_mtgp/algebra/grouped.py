@@ -1,0 +1,61 @@
+"""Products in which each row uses the matrix of its own group."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .linalg import symmetric_product
+
+
+def members(group: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each group that occurs in `group`, (N,), with the indices of its rows."""
+    ordered, order = group.sort(stable=True)
+    present, counts = ordered.unique_consecutive(return_counts=True)
+    return zip(present.tolist(), order.split(counts.tolist()), strict=True)
+
+
+def grouped_product(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
+    """Row i is Aᵢ P[groupᵢ], for A of shape (N, n) and P of shape (G, n, n)."""
+    if len(P) == 1:
+        return A @ P[0]
+    product = A.new_empty(A.shape)
+    for g, rows in members(group):
+        product.index_copy_(0, rows, A.index_select(0, rows) @ P[g])
+    return product
+
+
+def add_grouped_gram(total: Tensor, A: Tensor, weight: Tensor, group: Tensor) -> Tensor:
+    """Adds weightᵢ AᵢᵀAᵢ to total[groupᵢ], (G, n, n), in place."""
+    weighted = A * weight[:, None]
+    if len(total) == 1:
+        return total.add_(symmetric_product(A, weighted))
+    for g, rows in members(group):
+        total[g].add_(symmetric_product(A.index_select(0, rows), weighted.index_select(0, rows)))
+    return total
+
+
+class _Quadratic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, A: Tensor, P: Tensor, group: Tensor) -> Tensor:
+        AP = grouped_product(A, P, group)
+        ctx.save_for_backward(A, P, group, AP)
+        return torch.linalg.vecdot(AP, A)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        A, P, group, AP = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative needs the product's own graph
+            AP = grouped_product(A, P, group)
+        grad_A = AP * (2 * grad[:, None]) if ctx.needs_input_grad[0] else None
+        grad_P = add_grouped_gram(P.new_zeros(P.shape), A, grad, group) if ctx.needs_input_grad[1] else None
+        return grad_A, grad_P, None
+
+
+def quadratic(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
+    """Aᵢ P[groupᵢ] Aᵢᵀ, (N,), for symmetric P. One matrix in P serves every group.
+
+    The value and its adjoint take one large product each.
+    """
+    return _Quadratic.apply(A, P, group)

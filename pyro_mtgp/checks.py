@@ -1,0 +1,89 @@
+"""Arguments as users give them, turned into tensors or refused with the argument's name."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """`value` in float64. A tensor keeps its graph; anything else is copied."""
+    if isinstance(value, Tensor):
+        return value.double()
+    try:
+        return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
+
+
+def is_single(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float32
+
+
+def holds(condition: Tensor) -> bool:
+    """Whether `condition` is true everywhere. torch's tracer records no branch, so it checks nothing."""
+    return torch.jit.is_tracing() or bool(condition.all())
+
+
+def require_finite(value: Tensor, name: str, remedy: str = "Drop those rows or fill them in.") -> None:
+    if not holds(finite := value.isfinite()):
+        first = (~finite).nonzero()[0].tolist()
+        raise ValueError(f"`{name}` holds NaN or infinity, first at index {first}. {remedy}")
+
+
+def require_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"`{name}` must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
+
+
+def as_inputs(X: Any, name: str = "X", width: int | None = None) -> Tensor:
+    """Finite inputs, (..., N, D). A vector is one column."""
+    X = as_tensor(X, name)
+    if X.dim() == 0:
+        raise ValueError(f"`{name}` is one number. Pass an array with a row for each input.")
+    if X.dim() == 1:
+        X = X[:, None]
+    if X.shape[-1] == 0 or width not in (None, X.shape[-1]):
+        raise ValueError(
+            f"`{name}` has {X.shape[-1]} columns, but this GP takes {width or 'at least one'}. "
+            "Pass a row for each input, with the same columns throughout."
+        )
+    require_finite(X, name)
+    return X
+
+
+def as_tasks(task: Any, X: Tensor, num_tasks: int) -> Tensor:
+    """The task of each row of X, (N,), as integers below `num_tasks`."""
+    rows = X.shape[-2]
+    if task is None:
+        if num_tasks > 1:
+            raise ValueError(f"`task` is missing, but the kernel has {num_tasks} tasks. Pass one for each row.")
+        return X.new_zeros(rows, dtype=torch.long)
+    if not (isinstance(task, Tensor) and task.dtype == torch.long):
+        task = as_tensor(task, "task")
+        if not holds(task.isfinite() & (task == task.round())):
+            raise ValueError("`task` must hold whole numbers, but some are fractional or missing.")
+        task = task.long()
+    if task.shape != (rows,):
+        raise ValueError(
+            f"`task` has shape {tuple(task.shape)}, but `X` has {rows} rows. Pass a vector with a task for each."
+        )
+    if not holds(known := (task >= 0) & (task < num_tasks)):
+        raise ValueError(
+            f"`task` holds {int(task[~known][0])}, which is out of range: "
+            f"the kernel has num_tasks={num_tasks}, numbered from 0."
+        )
+    return task
+
+
+def require_rows(value: Tensor, name: str, rows: int, constant: bool = False) -> None:
+    """Refuses a shape that would broadcast against `rows` latent values. `constant` admits one value for all."""
+    if torch.jit.is_tracing():
+        return
+    column = value.dim() > 1 and value.shape[-2:] == (rows, 1) and rows > 1
+    if value.shape[-1:] != (rows,) and (not constant or value.shape[-1:].numel() > 1 or column):
+        remedy = "Drop its last dimension, with squeeze(-1)." if column else "Pass one value for each row."
+        raise ValueError(f"`{name}` has shape {tuple(value.shape)}, but there are {rows} rows. {remedy}")

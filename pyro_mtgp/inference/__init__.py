@@ -1,0 +1,1 @@
+"""Guides and optimisers for Pyro's own inference algorithms."""

@@ -1,0 +1,1 @@
+"""Input kernels, and coregionalisation across tasks."""

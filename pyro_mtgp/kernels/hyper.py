@@ -1,0 +1,130 @@
+"""Hyperparameters that are learned, fixed or sampled, and the trees that carry them."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from ..checks import as_tensor, holds, is_single, require_finite
+
+
+@dataclass(frozen=True, eq=False)
+class Hyper:
+    """Sampled if it has a `prior`, held if it is `fixed`, and otherwise learned, starting from `value`."""
+
+    value: Tensor
+    constraint: constraints.Constraint = constraints.real
+    prior: Any = None
+    fixed: bool = False
+    given: bool = True
+    """False where the user left the choice to us."""
+    particles: bool = False
+    """Whether a fixed `value` has a first dimension of vectorised particles."""
+    live: bool = False
+    """Whether `value` came with a gradient, which learning a copy of it would cut."""
+    single: bool = False
+    """Whether `value` came in single precision."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.value.shape[self.particles :]
+
+
+def _centre(prior: Any) -> Tensor:
+    """A repeatable starting point under `prior`: the draw of middling size, which is no saddle as zero can be."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        draws = prior.sample((101,)).double()
+    if (draws > 0).all() and prior.event_dim == 0:
+        return draws.median(0).values
+    distance = (draws - draws.median(0).values).reshape(len(draws), -1).norm(dim=1)
+    return draws[distance.argsort()[10]]
+
+
+def hyper(
+    given: Any,
+    name: str,
+    constraint: constraints.Constraint = constraints.positive,
+    default: Any = 1.0,
+    shape: tuple[int, ...] | None = None,
+) -> Hyper:
+    """Reads the argument `name`: None, a value, a distribution or `fixed(value)`.
+
+    With `shape`, one number or one scalar prior stands for every element.
+    """
+    if isinstance(given, Distribution):
+        if not hasattr(given, "to_event"):
+            raise TypeError(f"The prior of `{name}` must come from pyro.distributions, not torch.distributions.")
+        prior: Any = given.expand(shape) if shape and not (given.batch_shape or given.event_shape) else given
+        if constraint is constraints.positive and not _is_positive(prior.support):
+            raise ValueError(f"The prior of `{name}` allows negative values. Use one such as LogNormal or Gamma.")
+        result = Hyper(_centre(prior), constraint, prior.to_event())
+    elif isinstance(given, Hyper):
+        result = replace(given, constraint=constraint)
+    else:
+        value = as_tensor(default if given is None else given, name)
+        origin = {"given": given is not None, "live": value.requires_grad, "single": is_single(given)}
+        result = Hyper(value.detach().clone(), constraint, **origin)
+    if shape is not None and result.shape != shape:
+        if result.prior is not None or (result.shape.numel() > 1):
+            raise ValueError(f"`{name}` must have shape {shape}, but has shape {tuple(result.shape)}.")
+        lead = result.value.shape[: result.particles]
+        result = replace(result, value=result.value.reshape(lead + (1,) * len(shape)).expand(lead + shape).clone())
+    if not result.value.requires_grad:  # a sampler's own proposal may overflow, which is a divergence
+        require_finite(result.value, name, "Give it a finite value.")
+        if not holds(constraint.check(result.value)):
+            kind = "lower triangular with a positive diagonal" if constraint.event_dim == 2 else "positive"
+            raise ValueError(f"`{name}` must be {kind}, but is {result.value.tolist()}.")
+    return result
+
+
+def _is_positive(support: Any) -> bool:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return bool((torch.as_tensor(getattr(support, "lower_bound", -1.0)) >= 0).all())
+
+
+class Parameterised:
+    """A recipe: named hyperparameters, and parts that have their own.
+
+    It holds no state that inference changes. `bind` makes a copy whose attributes are given tensors.
+    """
+
+    def __init__(self, parts: Sequence[Any] = (), **hypers: Hyper) -> None:
+        self.parts, self.hypers = tuple(parts), hypers
+        vars(self).update({name: h.value for name, h in hypers.items()})
+
+    def _prefixed_parts(self, prefix: str) -> Iterator[tuple[str, Any]]:
+        for i, part in enumerate(self.parts):
+            yield (f"{prefix}{i}." if len(self.parts) > 1 else prefix), part
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, "Parameterised", str]]:
+        """The path, owner and name of every hyperparameter in the tree."""
+        for path, part in self._prefixed_parts(prefix):
+            yield from part.walk(path)
+        for name in self.hypers:
+            yield prefix + name, self, name
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The current values by path, as `bind` takes them."""
+        return {path: getattr(owner, name) for path, owner, name in self.walk()}
+
+    def bind(self, values: Mapping[str, Tensor], prefix: str = "") -> Self:
+        bound = copy.copy(self)
+        bound.parts = tuple(part.bind(values, path) for path, part in self._prefixed_parts(prefix))
+        vars(bound).update({name: values[prefix + name] for name in self.hypers})
+        return bound
+
+    def replaced(self, parts: Sequence[Any] | None = None, **hypers: Hyper) -> Self:
+        """A copy with other parts or hyperparameters."""
+        other = copy.copy(self)
+        Parameterised.__init__(other, self.parts if parts is None else parts, **self.hypers | hypers)
+        return other
+
+    def sized(self, width: int) -> Self:
+        """This recipe, checked against inputs of `width` columns and completed for them."""
+        return self.replaced([part.sized(width) for part in self.parts])

@@ -1,0 +1,159 @@
+"""The input kernels.
+
+Every hyperparameter may be a value (learned from there), a distribution (a sample site) or
+`fixed(value)`. `columns` picks the columns of X that a kernel reads.
+"""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Chi2
+
+from ..algebra.radial import radial
+from .base import Features, Kernel, fourier_features
+from .hyper import hyper
+
+
+class Linear(Kernel):
+    """k(x, x') = Σ_d variance_d x_d x'_d. By default each column has its own variance."""
+
+    per_column = ("variance",)
+    variance: Tensor
+
+    def __init__(self, variance: Any = None, *, columns: Any = None) -> None:
+        super().__init__(columns, variance=hyper(variance, "variance"))
+
+    def sized(self, width: int) -> Self:
+        kernel, variance = super().sized(width), self.hypers["variance"]
+        if variance.given or variance.shape:
+            return kernel
+        return kernel.replaced(variance=hyper(variance, "variance", shape=(len(self.columns or range(width)),)))
+
+    def covariance(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.select(a) @ (self.variance * self.select(b)).T
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return (self.variance * self.select(a).square()).sum(-1)
+
+    def features(self, count: int, like: Tensor) -> Features:
+        slopes = self.variance.sqrt() * like.new_empty(count, self.select(like).shape[1]).normal_()
+        return lambda X: self.select(X) @ slopes.T
+
+
+class Stationary(Kernel):
+    """k(x, x') = variance · profile(r), where r is the Euclidean distance in lengthscales.
+
+    `lengthscale` is one number, or one for each column.
+    """
+
+    per_column: tuple[str, ...] = ("lengthscale",)
+    smoothness: float
+    """Matérn's ν."""
+    lengthscale: Tensor
+    variance: Tensor
+
+    def __init__(self, lengthscale: Any = None, variance: Any = None, *, columns: Any = None) -> None:
+        super().__init__(
+            columns, lengthscale=hyper(lengthscale, "lengthscale"), variance=hyper(variance, "variance", shape=())
+        )
+
+    @staticmethod
+    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
+        """k(r) and -k'(r) / r, from r²."""
+        raise NotImplementedError
+
+    def embed(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The coordinates in which distance is measured, and their lengthscales."""
+        return self.select(X), self.lengthscale
+
+    def covariance(self, a: Tensor, b: Tensor) -> Tensor:
+        return radial(self.embed(a)[0], *self.embed(b), self.variance, self.profile)
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return self.variance.expand(len(a))
+
+    def features(self, count: int, like: Tensor) -> Features:
+        points, lengthscale = self.embed(like)
+        frequencies = like.new_empty(count, points.shape[1]).normal_() / lengthscale
+        if math.isfinite(self.smoothness):  # Matérn's spectrum is Student's t with 2ν degrees of freedom
+            freedom = like.new_tensor(2 * self.smoothness)
+            frequencies = frequencies * (freedom / Chi2(freedom).sample((count, 1))).sqrt()
+        phi, centre = fourier_features(frequencies, self.variance), points.detach().mean(0)
+        return lambda X: phi(self.embed(X)[0] - centre)
+
+
+class SquaredExponential(Stationary):
+    """variance · exp(-r² / 2)."""
+
+    smoothness = math.inf
+
+    @staticmethod
+    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
+        k = _exp(-0.5 * r2)
+        return k, k
+
+
+class Matern12(Stationary):
+    """variance · exp(-r)."""
+
+    smoothness = 1 / 2
+
+    @staticmethod
+    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
+        r = r2.sqrt()
+        k = _exp(-r)
+        return k, (k / r).nan_to_num(posinf=0.0)  # the kink at r = 0 takes the mean of its two slopes
+
+
+class Matern32(Stationary):
+    """variance · (1 + √3 r) exp(-√3 r)."""
+
+    smoothness = 3 / 2
+
+    @staticmethod
+    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
+        s = (3 * r2).sqrt()
+        decay = _exp(-s)
+        return (1 + s) * decay, 3 * decay
+
+
+class Matern52(Stationary):
+    """variance · (1 + √5 r + 5r² / 3) exp(-√5 r)."""
+
+    smoothness = 5 / 2
+
+    @staticmethod
+    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
+        s = (5 * r2).sqrt()
+        decay = _exp(-s)
+        head = (1 + s) * decay
+        return head + 5 / 3 * r2 * decay, 5 / 3 * head
+
+
+class Periodic(SquaredExponential):
+    """variance · exp(-Σ_d sin²(π (x_d - x'_d) / period_d) / (2 lengthscale_d²)).
+
+    `lengthscale` has no units. It is GPflow's, and half of scikit-learn's.
+    """
+
+    per_column = ("lengthscale", "period")
+    period: Tensor
+
+    def __init__(
+        self, lengthscale: Any = None, variance: Any = None, *, period: Any = None, columns: Any = None
+    ) -> None:
+        super().__init__(lengthscale, variance, columns=columns)
+        Kernel.__init__(self, columns, **self.hypers, period=hyper(period, "period"))
+
+    def embed(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        # Points on a circle of diameter one lie |sin(half their angle)| apart.
+        angle = 2 * math.pi / self.period * self.select(X).remainder(self.period)
+        lengthscale = self.lengthscale.expand(angle.shape[1]).repeat(2)
+        return torch.cat([angle.cos(), angle.sin()], 1) / 2, lengthscale
+
+
+def _exp(x: Tensor) -> Tensor:
+    """exp(x), in place. It stops at e⁻¹⁵⁰, since products that underflow are many times slower."""
+    return x.clamp_(min=-150.0).exp_()

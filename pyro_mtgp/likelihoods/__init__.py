@@ -1,0 +1,1 @@
+"""Distributions of observations given latent values."""

@@ -1,0 +1,1 @@
+"""The Gaussian processes, as Pyro primitives."""

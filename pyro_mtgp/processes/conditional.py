@@ -1,0 +1,147 @@
+"""The one conditional behind SVI, MCMC and prediction: f given a belief about its inducing variables.
+
+Each latent function j has u_j = Lz v_j, where Lz Lzᵀ = k(Z, Z) for its term's kernel and the
+whitened v_j is N(0, I) under the prior. With A = k(X, Z) Lz⁻ᵀ and v ~ N(m, S), its values at X have
+mean A m and covariance k(X, X) + A (S - I) Aᵀ. A sampled v is the case S = 0.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..algebra.grouped import quadratic
+from ..algebra.linalg import add_diagonal, cholesky, congruence, solve_lower, solve_upper
+from ..kernels.tasks import Term
+from .latent import blocks
+from .prior import Prior, pick, total
+
+
+@dataclass(frozen=True)
+class Excess:
+    """The S - I of some terms' whitened variables, which are independent of the other terms'.
+
+    It comes in k slots of M variables, and `terms` names the term of each slot. Without
+    `loadings`, the slots are already mixed for each task, and `matrix` is (T, kM, kM). With
+    `loadings`, (T, k), the slots are latent functions, and `matrix` is (1, kM, kM).
+    """
+
+    terms: list[int]
+    matrix: Tensor
+    loadings: Tensor | None = None
+
+    def variance(self, features: Sequence[Tensor], task: Tensor) -> Tensor:
+        """What it adds to each row's variance, (N,), given each term's features, (N, M)."""
+        slots = [features[q] for q in self.terms]
+        if self.loadings is not None:
+            weights = self.loadings.index_select(0, task)
+            if len(slots) == 1:
+                return weights[:, 0].square() * quadratic(slots[0], self.matrix, task)
+            slots = [A * w[:, None] for A, w in zip(slots, weights.T, strict=True)]
+        return quadratic(slots[0] if len(slots) == 1 else torch.cat(slots, 1), self.matrix, task)
+
+
+class Belief(Protocol):
+    """A Gaussian over the whitened variables of all J latent functions."""
+
+    @property
+    def loc(self) -> Tensor:
+        """The mean, (JM,)."""
+
+    def colour(self, noise: Tensor) -> Tensor:
+        """R noise, for noise of shape (..., JM) and some R with RRᵀ = S."""
+
+    def excess(self, terms: list[Term]) -> list[Excess]: ...
+
+
+def factorise(prior: Prior, jitter: float) -> Tensor:
+    """Lz for each term, (Q, M, M). The jitter is a share of the prior variance, so it is smooth and has no units."""
+    Kzz = torch.stack([term.kernel.covariance(prior.Z, prior.Z) for term in prior.terms])
+    level = torch.stack([term.kernel.diagonal(prior.Z).mean() for term in prior.terms])
+    cause = "The kernel may not be positive definite. If it is, raise `jitter`."
+    return cholesky(add_diagonal(Kzz, jitter * level[:, None] + 1e-100), "k(Z, Z)", cause)
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional:
+    prior: Prior
+    Lz: Tensor  # (Q, M, M)
+    v: Tensor  # (..., JM): sampled values, or the mean of q
+    q: Belief | None = None
+
+    def split(self, v: Tensor) -> Sequence[Tensor]:
+        """(..., JM) as (..., J_q, M) for each term."""
+        latent = v.unflatten(-1, (-1, len(self.prior.Z)))
+        return latent.split([t.size for t in self.prior.terms], -2) if len(self.Lz) > 1 else [latent]
+
+    @cached_property
+    def _factors(self) -> Sequence[Tensor]:
+        return self.Lz.unbind() if len(self.Lz) > 1 else [self.Lz.squeeze(0)]
+
+    @cached_property
+    def _excess(self) -> list[Excess]:
+        return [] if self.q is None else self.q.excess(self.prior.terms)
+
+    def features(self, X: Tensor, whiten: bool = True) -> list[Tensor]:
+        """A for each term, (N, M), or k(X, Z) itself."""
+        Kxz = [term.kernel.covariance(X, self.prior.Z) for term in self.prior.terms]
+        return [solve_lower(L, K.T).T for L, K in zip(self._factors, Kxz, strict=True)] if whiten else Kxz
+
+    def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean, (..., N), and variance, (N,), of f at each row."""
+        terms, M, excess, v = self.prior.terms, len(self.prior.Z), self._excess, self.split(self.v)
+        # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
+        whiten = not excess or len(X) < 2 * max(e.matrix.shape[:2].numel() for e in excess)
+        if not whiten:
+            v = [solve_upper(L, part.mT).mT for L, part in zip(self._factors, v, strict=True)]
+            excess = [
+                replace(e, matrix=congruence(torch.stack([self._factors[q] for q in e.terms]), e.matrix, True))
+                for e in excess
+            ]
+        weights = [term.mix(part) for term, part in zip(terms, v, strict=True)]
+
+        def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+            features = self.features(X, whiten)
+            mean = pick(total([w @ A.T for w, A in zip(weights, features, strict=True)]), task)
+            if excess:
+                return mean, total([e.variance(features, task) for e in excess])
+            explained = [t.task_variance[task] * A.square().sum(1) for t, A in zip(terms, features, strict=True)]
+            return mean, -total(explained)
+
+        mean, change = blocks(block, X, task, M * len(terms) + weights[0].shape[:-1].numel())
+        return self.prior.mean(X, task) + mean, self.prior.variance(X, task) + change
+
+    def covariance(self, X: Tensor, task: Tensor) -> Tensor:
+        """(N, N)."""
+        pairs = list(zip(self.prior.terms, self.features(X), strict=True))
+        covariance = self.prior.covariance(X, task, X, task)
+        covariance = covariance - total([t.B[task][:, task] * (A @ A.T) for t, A in pairs])
+        if self.q is None:
+            return covariance
+        design = torch.cat([(t.loadings[task, :, None] * A[:, None]).flatten(1) for t, A in pairs], 1)
+        # `colour` is linear, so its adjoint multiplies by R from the right.
+        root = torch.func.vjp(self.q.colour, torch.zeros_like(design))[1](design)[0]
+        return covariance + root @ root.T
+
+    def draw_function(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """A whole function: a draw from the prior, moved to pass through a draw of u (Wilson et al. 2020)."""
+        prior = self.prior
+        v = self.v if self.q is None else self.v + self.q.colour(torch.randn_like(self.v))
+        latent, weights = prior.draw_latent(prior.Z), []
+        for term, L, part, at_Z in zip(prior.terms, self._factors, self.split(v), latent(prior.Z), strict=True):
+            jitter = (L.square().sum(1) - term.kernel.diagonal(prior.Z)).clamp(min=0)
+            at_Z = at_Z + jitter.sqrt() * torch.randn_like(at_Z)
+            weights.append(solve_upper(L, part.T - solve_lower(L, at_Z.T)).T)
+
+        def function(X: Tensor, task: Tensor) -> Tensor:
+            parts = zip(latent(X), weights, self.features(X, whiten=False), strict=True)
+            return prior.mean(X, task) + prior.mix([drawn + w @ K.T for drawn, w, K in parts], task)
+
+        return function
+
+    def unwhiten(self, v: Tensor) -> Tensor:
+        """u = Lz v, from (..., JM) to (..., J, M)."""
+        return torch.cat([part @ L.T for part, L in zip(self.split(v), self._factors, strict=True)], -2)

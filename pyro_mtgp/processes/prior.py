@@ -1,0 +1,108 @@
+"""A multitask GP prior: as a recipe with sites (`Process`), and at given hyperparameters (`Prior`)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro.nn import PyroModule
+from torch import Tensor
+
+from ..kernels.base import Kernel
+from ..kernels.hyper import Hyper, Parameterised
+from ..kernels.tasks import Independent, MultitaskKernel, Term
+from .means import FunctionMean, Mean, as_mean
+from .sites import Sites, register_module
+
+FEATURES = 1024
+"""Random features in one drawn function. Each draw has its own, so the draws' covariance is exact."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """Inputs are (N, D) and tasks are (N,) throughout."""
+
+    terms: list[Term]
+    mean_function: Mean | None = None
+    Z: Any = None
+    """The inducing inputs, (M, D), of a sparse process."""
+
+    @property
+    def num_tasks(self) -> int:
+        return len(self.terms[0].W)
+
+    def mean(self, X: Tensor, task: Tensor) -> Tensor | float:
+        return 0.0 if self.mean_function is None else self.mean_function(X, task)
+
+    def variance(self, X: Tensor, task: Tensor) -> Tensor:
+        return total([t.task_variance.index_select(0, task) * t.kernel.diagonal(X) for t in self.terms])
+
+    def covariance(self, X: Tensor, task: Tensor, X2: Tensor, task2: Tensor) -> Tensor:
+        """(N, N2)."""
+        return total([t.B.index_select(0, task).index_select(1, task2) * t.kernel.covariance(X, X2) for t in self.terms])
+
+    def task_covariance(self, X: Tensor) -> Tensor:
+        """The covariance of the tasks at one input, (T, T), averaged over the rows of X."""
+        return total([t.B * t.kernel.diagonal(X).mean() for t in self.terms])
+
+    def draw_latent(self, like: Tensor) -> Callable[[Tensor], list[Tensor]]:
+        """Draws every latent function. The result maps X to their values, (J_q, N) for each term."""
+        draws = [
+            (t.kernel.features(FEATURES, like), like.new_empty(t.size, FEATURES).normal_() / FEATURES**0.5)
+            for t in self.terms
+        ]
+        return lambda X: [weights @ features(X).T for features, weights in draws]
+
+    def mix(self, latent: list[Tensor], task: Tensor) -> Tensor:
+        """Each row's own task, (..., N), from the latent functions' values, (..., J_q, N) for each term."""
+        return pick(total([t.mix(values) for t, values in zip(self.terms, latent, strict=True)]), task)
+
+
+def total(parts: list[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])
+
+
+def pick(values: Tensor, task: Tensor) -> Tensor:
+    """Column i of `values`, (..., T, N), at row task[i]."""
+    return values.gather(-2, task.expand(*values.shape[:-2], 1, -1)).squeeze(-2)
+
+
+class Process:
+    """What the three representations share: a name, a kernel, a mean, and the reading of their sites."""
+
+    def __init__(self, name: str, kernel: Kernel | MultitaskKernel, mean: Any = None) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"`name` must be a string, which starts the names of this GP's sites, but is {name!r}.")
+        if not isinstance(kernel, Kernel | MultitaskKernel):
+            raise TypeError(f"`kernel` must be a kernel, such as Matern52() or ICM(Matern52(), 3), but is {kernel!r}.")
+        self.name, self.sites = name, Sites()
+        self.kernel = Independent(kernel, 1) if isinstance(kernel, Kernel) else kernel
+        self.num_tasks = self.kernel.num_tasks
+        self.mean = as_mean(mean, self.num_tasks)
+        self.inducing: Hyper | None = None
+        self._recipes: dict[int, dict[str, Any]] = {}
+
+    def recipes(self, width: int) -> dict[str, Any]:
+        """The kernel and any mean, checked against inputs of `width` columns, by their sites' prefix."""
+        if width not in self._recipes:
+            parts: dict[str, Parameterised | None] = {"kernel": self.kernel, "mean": self.mean}
+            self._recipes[width] = {f"{self.name}.{k}.": part.sized(width) for k, part in parts.items() if part}
+        return self._recipes[width]
+
+    def priors(self, width: int) -> list[Prior]:
+        """Reads every hyperparameter. There is one prior, unless vectorised particles differ in them."""
+        recipes = self.recipes(width)
+        hypers = {path: o.hypers[key] for prefix, r in recipes.items() for path, o, key in r.walk(prefix)}
+        if self.inducing is not None:
+            hypers[f"{self.name}.inducing"] = self.inducing
+        values = {path: self.sites.read(path, hyper) for path, hyper in hypers.items()}
+        module = self.mean.function if isinstance(self.mean, FunctionMean) else None
+        if isinstance(module, torch.nn.Module) and not isinstance(module, PyroModule):
+            register_module(f"{self.name}.mean", module)
+
+        def particle(i: int) -> Prior:
+            own = {path: value[i] if len(value) > 1 else value.squeeze(0) for path, value in values.items()}
+            kernel, *mean = (recipe.bind(own, prefix) for prefix, recipe in recipes.items())
+            return Prior(kernel.terms(), mean[0] if mean else None, own.get(f"{self.name}.inducing"))
+
+        return [particle(i) for i in range(max(map(len, values.values())))]

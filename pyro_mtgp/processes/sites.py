@@ -1,0 +1,146 @@
+"""Everything that depends on Pyro's internals: plates, particles, replay and the param store."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import am_i_wrapped, get_plates
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from torch import Tensor
+from torch.distributions import constraints
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ..checks import as_tensor, is_single
+from ..kernels.hyper import Hyper
+
+_PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
+_owners = WeakTensorKeyDictionary()
+
+
+def plate_shape() -> torch.Size:
+    """The batch shape that the enclosing plates give a site."""
+    sizes = {frame.dim: frame.size for frame in get_plates() if frame.vectorized}
+    return torch.Size(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
+
+
+def users_plates() -> dict[str, int]:
+    """The dimension of each enclosing plate that the model itself opened."""
+    return {f.name: f.dim for f in get_plates() if f.vectorized and f.name not in _PARTICLE_PLATES}
+
+
+def fixed(value: Any) -> Hyper:
+    """Holds a hyperparameter, or the inducing inputs, at `value`.
+
+    Gradients pass through, so `value` may be something that the model itself learns or samples.
+    """
+    single, value, plates = is_single(value), as_tensor(value, "value").clone(), plate_shape()
+    if plates.numel() > 1 and value.dim() >= len(plates) and len(value) == plates[0]:
+        event = value.shape[len(plates) :] if value.shape[: len(plates)] == plates else value.shape[1:]
+        return Hyper(value.reshape(plates.numel(), *event), fixed=True, particles=True, single=single)
+    return Hyper(value, fixed=True, single=single)
+
+
+class Sites:
+    """One owner's sample sites and parameters.
+
+    Pyro's store is global, so a second GP of the same name would take over the first one's values.
+    Here each keeps its own, and the store shows those of the one that ran last. An owner made
+    inside a model is made again at every step, so it goes by name alone, as `pyro.param` does.
+    """
+
+    def __init__(self) -> None:
+        self.inside_model = am_i_wrapped()
+        self._displaced: dict[str, dict[str, Any]] = {}
+
+    def param(self, name: str, start: Any, constraint: constraints.Constraint, event_dim: int | None = None) -> Tensor:
+        """`pyro.param`, where `start` is a function that makes the first value."""
+        store = pyro.get_param_store()
+        if name in store and (owner := _owners.get(store._params[name])) and owner() is not self:
+            if (other := owner()) is not None:
+                other._displaced[name] = {
+                    "params": {name: store._params[name]},
+                    "constraints": {name: store._constraints[name]},
+                }
+            del store[name]
+            if name in self._displaced:
+                store.set_state(self._displaced.pop(name))
+        if name not in store:
+            store.setdefault(name, start, constraint)
+            if not self.inside_model:
+                _owners[store._params[name]] = weakref.ref(self)
+        return pyro.param(name, event_dim=event_dim)
+
+    def read(self, name: str, hyper: Hyper) -> Tensor:
+        """The values that `hyper` takes in this run, (P, *shape), with P = 1 unless particles differ."""
+        if hyper.fixed:
+            return hyper.value if hyper.particles else hyper.value[None]
+        if hyper.prior is not None:
+            value = pyro.sample(name, hyper.prior, infer={"start": hyper.value})
+            return by_particle(value, hyper.shape, name).double()
+        if hyper.live and self.inside_model:
+            raise ValueError(
+                f"`{name}` was computed inside the model, and learning a copy would cut it off from its source. "
+                "Pass it as fixed(value)."
+            )
+        value = self.param(name, hyper.value.clone, hyper.constraint)
+        if not torch.jit.is_tracing() and value.shape != hyper.shape:
+            raise ValueError(
+                f"Pyro's param store holds `{name}` with shape {tuple(value.shape)}, not {tuple(hyper.shape)}. "
+                "Give this GP another name, or call pyro.clear_param_store()."
+            )
+        return value[None]
+
+
+def by_particle(value: Tensor, event: torch.Size, name: str) -> Tensor:
+    """`value` as (P, *event). Particles that are copies of one value, as a point guide makes, count as one."""
+    batch = value.dim() - len(event)
+    if batch < 0 or value.shape[batch:] != event:
+        raise ValueError(f"`{name}` must have shape {tuple(event)}, but has shape {tuple(value.shape)}.")
+    if batch and not any(value.stride()[:batch][i] for i in range(batch) if value.shape[i] > 1):
+        value = value[(0,) * batch]
+    return value.reshape(-1, *event)
+
+
+def register_module(name: str, module: torch.nn.Module) -> None:
+    """`pyro.module`, except that these parameters replace others of the same name in the store."""
+    store = pyro.get_param_store()
+    for key, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            if store._params.get(key := f"{name}.{key}", parameter) is not parameter:
+                del store[key]
+            pyro.param(key, parameter)
+
+
+def constraint_of(name: str) -> constraints.Constraint:
+    return pyro.get_param_store()._constraints[name]
+
+
+class _Watch(Messenger):
+    def _pyro_post_sample(self, message: dict[str, Any]) -> None:
+        self.infer = message["infer"]
+
+
+def sample_with_guide(name: str, prior: Any, infer: dict[str, Any]) -> tuple[Tensor, Any]:
+    """Samples a site, and returns the q that a guide left in its `infer`, which replay hands on."""
+    with _Watch() as watch:
+        value = pyro.sample(name, prior, infer=infer)
+    return value, watch.infer.get("q")
+
+
+@contextmanager
+def all_rows() -> Iterator[None]:
+    """Makes every plate whole. A handler cannot: a plate refuses any index longer than it asked for."""
+    subsample = SubsampleMessenger._subsample
+
+    def whole(name: str, size: int | None, _count: Any, _index: Any, *device: Any) -> Any:
+        return subsample(name, size, None, None, *device)
+
+    SubsampleMessenger._subsample = staticmethod(whole)
+    try:
+        yield
+    finally:
+        SubsampleMessenger._subsample = staticmethod(subsample)

@@ -1,0 +1,128 @@
+"""q(u) = N(m, LLᵀ) over whitened inducing variables."""
+
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Transform, constraints, transform_to
+
+from ..algebra.linalg import add_diagonal, half_log_det, outer, solve_lower
+from ..algebra.quadrature import LOG_2PI
+from ..kernels.tasks import Term
+from .conditional import Excess
+
+
+class Factor(constraints.Constraint):
+    """Marks a parameter as the L of a q(u), for `NaturalGradient` to find.
+
+    `mean` names the matching m, and `overlap` counts the blocks that one row of data can touch.
+    """
+
+    event_dim = 2
+
+    def __init__(self, mean: str, overlap: int) -> None:
+        self.mean, self.overlap = mean, overlap
+
+    def check(self, value: Tensor) -> Tensor:
+        return constraints.lower_triangular.check(value)
+
+
+class _LowerTriangle(Transform):
+    domain, codomain = constraints.independent(constraints.real, 2), constraints.lower_triangular
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x.tril()
+
+    _inverse = _call
+
+
+transform_to.register(Factor, lambda _: _LowerTriangle())
+
+
+class WhitenedNormal(dist.TorchDistribution):
+    """N(m, LLᵀ) in K independent blocks: m is (K, n) and L is (K, n, n), and a draw is (Kn,).
+
+    It has no registered KL divergence on purpose. `TraceMeanField_ELBO` would use one in place
+    of the sampled terms that `SparseGP` has already cancelled.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, m: Tensor, L: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
+        self.m, self.L, self.loc = m, L, m.flatten()
+        self._half_log_det = half_log_det(L)
+        self._last: dict[str, Tensor] = {}
+        super().__init__(torch.Size(batch_shape), self.loc.shape, validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "WhitenedNormal":
+        other = WhitenedNormal(self.m, self.L, batch_shape)
+        other._last = self._last
+        return other
+
+    def colour(self, noise: Tensor) -> Tensor:
+        columns = noise.reshape(-1, *self.m.shape).permute(1, 2, 0)
+        return (self.L @ columns).permute(2, 0, 1).reshape(noise.shape)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        noise = self.loc.new_empty(self.shape(torch.Size(sample_shape))).normal_()
+        self._last.update(noise=noise, value=self.loc + self.colour(noise))
+        return self._last["value"]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value is self._last.get("value"):
+            noise = self._last["noise"]
+        else:
+            columns = (value - self.loc).reshape(-1, *self.m.shape).permute(1, 2, 0)
+            noise = solve_lower(self.L, columns).permute(2, 0, 1).reshape(value.shape)
+        log_prob = -0.5 * (noise.square().sum(-1) + len(self.loc) * LOG_2PI) - self._half_log_det
+        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+
+    def kl(self) -> Tensor:
+        """KL(q ‖ N(0, I))."""
+        return 0.5 * (self.loc @ self.loc + self.L.square().sum() - len(self.loc)) - self._half_log_det
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc.expand(self.shape())
+
+    @property
+    def variance(self) -> Tensor:
+        return self.L.square().sum(-1).flatten().expand(self.shape())
+
+    @property
+    def scale_tril(self) -> Tensor:
+        return torch.block_diag(*(self.L * self.L.diagonal(dim1=-2, dim2=-1).sign()[:, None]))
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        return outer(self.scale_tril)
+
+    def excess(self, terms: list[Term]) -> list[Excess]:
+        sizes = [term.size for term in terms]
+        if len(self.L) == sum(sizes):
+            return _block_excess(add_diagonal(outer(self.L), -1.0).split(sizes), terms)
+        if len(terms[0].W) * len(terms) ** 2 > sum(sizes) ** 2:  # far more tasks than latent functions
+            slots = [q for q, size in enumerate(sizes) for _ in range(size)]
+            return [Excess(slots, add_diagonal(outer(self.L), -1.0), torch.cat([t.loadings for t in terms], 1))]
+        M, rows = len(self.loc) // sum(sizes), self.L.reshape(sum(sizes), -1)
+        mixed = [t.mix(rows[end - t.size : end]) for t, end in zip(terms, accumulate(sizes), strict=True)]
+        roots = torch.stack(mixed, 1).reshape(-1, len(terms) * M, len(self.loc))
+        return [Excess(list(range(len(terms))), add_diagonal(outer(roots), -prior_diagonal(terms, M)))]
+
+
+def _block_excess(matrices: tuple[Tensor, ...], terms: list[Term]) -> list[Excess]:
+    return [
+        Excess([q], E, term.loadings)
+        if term.size == 1
+        else Excess([q], term.mix(E.flatten(1), power=2).unflatten(1, E.shape[1:]))
+        for q, (term, E) in enumerate(zip(terms, matrices, strict=True))
+    ]
+
+
+def prior_diagonal(terms: list[Term], M: int) -> Tensor:
+    """The prior variances of each task's mixed whitened variables, (T, QM)."""
+    return torch.stack([term.task_variance for term in terms], 1).repeat_interleave(M, 1)
