@@ -1,5 +1,6 @@
 """Arguments as users give them, turned into tensors or refused with the argument's name."""
 
+import math
 from numbers import Integral
 from typing import Any
 
@@ -28,6 +29,8 @@ def holds(condition: Tensor) -> bool:
 
 
 def require_finite(value: Tensor, name: str, remedy: str = "Drop those rows or fill them in.") -> None:
+    if torch.jit.is_tracing() or math.isfinite(value.detach().sum()):
+        return
     if not holds(finite := value.isfinite()):
         first = (~finite).nonzero()[0].tolist()
         raise ValueError(f"`{name}` holds NaN or infinity, first at index {first}. {remedy}")

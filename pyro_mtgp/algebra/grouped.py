@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import symmetric_product
+from .linalg import add_symmetric_product
+
+
+def row_dot(A: Tensor, B: Tensor) -> Tensor:
+    """Aᵢ · Bᵢ, (N,). Without a gradient to record, it makes no temporary of their size."""
+    if torch.is_grad_enabled():
+        return torch.linalg.vecdot(A, B)
+    return (A[:, None] @ B[..., None]).view(-1)
 
 
 def members(group: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -30,9 +37,10 @@ def add_grouped_gram(total: Tensor, A: Tensor, weight: Tensor, group: Tensor) ->
     """Adds weightᵢ AᵢᵀAᵢ to total[groupᵢ], (G, n, n), in place."""
     weighted = A * weight[:, None]
     if len(total) == 1:
-        return total.add_(symmetric_product(A, weighted))
+        add_symmetric_product(total[0], A, weighted)
+        return total
     for g, rows in members(group):
-        total[g].add_(symmetric_product(A.index_select(0, rows), weighted.index_select(0, rows)))
+        add_symmetric_product(total[g], A.index_select(0, rows), weighted.index_select(0, rows))
     return total
 
 
@@ -41,7 +49,7 @@ class _Quadratic(torch.autograd.Function):
     def forward(ctx: Any, A: Tensor, P: Tensor, group: Tensor) -> Tensor:
         AP = grouped_product(A, P, group)
         ctx.save_for_backward(A, P, group, AP)
-        return torch.linalg.vecdot(AP, A)
+        return row_dot(AP, A)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

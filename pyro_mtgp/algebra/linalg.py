@@ -1,23 +1,20 @@
-"""Factorisations and triangular solves."""
+"""Factorisations, built from matrix products wherever they can be.
+
+On a CPU a product runs several times faster than a triangular solve or a Cholesky factorisation
+of the same size. So factors are kept as inverses, and are found by halving.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_LEAF = 128
+
 
 def not_positive_definite(what: str, cause: str) -> RuntimeError:
     # Pyro's samplers count an error with this phrase as a divergence, and go on.
     return torch.linalg.LinAlgError(f"Cannot factorise {what}: the input is not positive-definite. {cause}")
-
-
-def cholesky(K: Tensor, what: str, cause: str) -> Tensor:
-    """The lower factor of K, (..., n, n), or an error that names the matrix and the likely cause."""
-    L, failures = torch.linalg.cholesky_ex(K)
-    if not torch.jit.is_tracing() and failures.any():
-        overflow = "It holds NaN or infinity, so a hyperparameter has overflowed: give it a prior, or fix it."
-        raise not_positive_definite(what, cause if K.isfinite().all() else overflow)
-    return L
 
 
 def add_diagonal(K: Tensor, diagonal: Tensor | float) -> Tensor:
@@ -32,49 +29,123 @@ def solve_lower(L: Tensor, B: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(L, B, upper=False)
 
 
-def solve_upper(L: Tensor, B: Tensor) -> Tensor:
-    """L⁻ᵀB."""
-    return torch.linalg.solve_triangular(L.mT, B, upper=True)
-
-
-def congruence(L: Tensor, S: Tensor, transpose: bool = False) -> Tensor:
-    """L⁻¹ S L⁻ᵀ, or L⁻ᵀ S L⁻¹, for symmetric S, (G, kM, kM), and the k diagonal blocks of L, (k, M, M)."""
-    solve = solve_upper if transpose else solve_lower
-    for _ in range(2):
-        S = solve(L, S.mT.unflatten(-2, L.shape[:2])).flatten(-3, -2)
-    return S
-
-
 def half_log_det(L: Tensor) -> Tensor:
     """½ log det LLᵀ, summed over any leading dimensions."""
     return L.diagonal(dim1=-2, dim2=-1).abs().log().sum()
 
 
-def symmetric_product(A: Tensor, B: Tensor) -> Tensor:
-    """AᵀB for A and B of shape (N, n), where the result is known to be symmetric."""
-    half = A.shape[1] // 2
-    if half < 64:
-        return A.T @ B
-    # torch has no syrk. Mirroring one corner at each level saves up to half of the work.
-    product = A.new_empty(A.shape[1], A.shape[1])
-    product[:half, :half] = symmetric_product(A[:, :half], B[:, :half])
-    product[half:, half:] = symmetric_product(A[:, half:], B[:, half:])
-    product[half:, :half] = corner = A[:, half:].T @ B[:, :half]
-    product[:half, half:] = corner.T
+def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
+    """LB or LᵀB for lower-triangular L. With no gradient to record, it skips L's zero corner."""
+    h = L.shape[-1] // 2
+    if h < _LEAF or torch.is_grad_enabled() or L.shape[:-2].numel() * B.shape[:-2].numel() > 1:
+        return (L.mT if transpose else L) @ B
+    product = B.new_empty(max(L.shape[:-2], B.shape[:-2], key=len) + B.shape[-2:])
+
+    def fill(L: Tensor, B: Tensor, out: Tensor) -> None:
+        h = len(L) // 2
+        if h < _LEAF:
+            torch.mm(L.T if transpose else L, B, out=out)
+        elif transpose:
+            torch.mm(L[:, :h].T, B, out=out[:h])
+            fill(L[h:, h:], B[h:], out[h:])
+        else:
+            fill(L[:h, :h], B[:h], out[:h])
+            torch.mm(L[h:], B, out=out[h:])
+
+    fill(*(x.reshape(x.shape[-2:]) for x in (L, B, product)))
     return product
+
+
+def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
+    """total += AᵀB for A and B of shape (N, n), where both sides are known to be symmetric."""
+    h = len(total) // 2
+    if h < _LEAF or torch.is_grad_enabled():
+        return total.addmm_(A.T, B)
+    # torch has no syrk. Mirroring a corner at each level saves up to half of the work.
+    add_symmetric_product(total[:h, :h], A[:, :h], B[:, :h])
+    add_symmetric_product(total[h:, h:], A[:, h:], B[:, h:])
+    total[:h, h:] = total[h:, :h].addmm_(A[:, h:].T, B[:, :h]).T
+    return total
+
+
+def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
+    """L⁻¹, where LLᵀ = K, and which matrices of (..., n, n) have no such L. Reads K's lower triangle."""
+    inverse = K.new_zeros(K.shape)
+
+    def fill(K: Tensor, inverse: Tensor) -> Tensor:
+        n, h = K.shape[-1], K.shape[-1] // 2
+        if n <= _LEAF:
+            L, failures = torch.linalg.cholesky_ex(K)
+            inverse.copy_(solve_lower(L, torch.eye(n, dtype=K.dtype, device=K.device)))
+            return failures
+        first, second = inverse[..., :h, :h], inverse[..., h:, h:]
+        failures = fill(K[..., :h, :h], first)
+        corner = lower_product(first, K[..., h:, :h].mT)  # of L, transposed
+        failures = failures + fill(K[..., h:, h:] - corner.mT @ corner, second)
+        torch.neg(lower_product(second, lower_product(first, corner, True).mT), out=inverse[..., h:, :h])
+        return failures
+
+    return inverse, fill(K, inverse) > 0
+
+
+class _Whitener(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, K: Tensor, what: str, cause: str) -> Tensor:
+        inverse, failed = try_whitener(K)
+        if failed.any():
+            overflow = "It holds NaN or infinity, so a hyperparameter has overflowed: give it a prior, or fix it."
+            raise not_positive_definite(what, cause if K.isfinite().all() else overflow)
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (inverse,) = ctx.saved_tensors
+        upper = lower_product(inverse, grad.mT)
+        middle = (upper.triu() + upper.triu(1).mT).mul_(-0.5)
+        return lower_product(inverse, lower_product(inverse, middle, True).mT, True), None, None
+
+
+def whitener(K: Tensor, what: str, cause: str) -> Tensor:
+    """L⁻¹, where LLᵀ = K, (..., n, n), or an error that names the matrix and the likely cause."""
+    return _Whitener.apply(K, what, cause)
 
 
 class _Outer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, C: Tensor) -> Tensor:
+    def forward(ctx: Any, C: Tensor, shift: Tensor | float) -> Tensor:
         ctx.save_for_backward(C)
-        return C @ C.mT
+        S = C @ C.mT
+        S.diagonal(dim1=-2, dim2=-1).add_(shift)
+        return S
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return (grad + grad.mT) @ ctx.saved_tensors[0]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        grad_shift = grad.diagonal(dim1=-2, dim2=-1) if ctx.needs_input_grad[1] else None
+        return (grad + grad.mT) @ ctx.saved_tensors[0], grad_shift
 
 
-def outer(C: Tensor) -> Tensor:
-    """CCᵀ, with one product in its adjoint where autograd makes two."""
-    return _Outer.apply(C)
+def outer(C: Tensor, shift: Tensor | float = 0.0) -> Tensor:
+    """CCᵀ + diag(shift), with one product in its adjoint where autograd makes two."""
+    return _Outer.apply(C, shift)
+
+
+class _Congruence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, L: Tensor, S: Tensor) -> Tensor:
+        LS = lower_product(L, S, True)
+        ctx.save_for_backward(L, S, LS)
+        return lower_product(L, LS.mT, True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        L, S, LS = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative needs the product's own graph
+            LS = L.mT @ S
+        grad_L = 2 * LS.flatten(0, -2).T @ grad.flatten(0, -2) if ctx.needs_input_grad[0] else None
+        return grad_L, lower_product(L, lower_product(L, grad).mT)
+
+
+def congruence(L: Tensor, S: Tensor) -> Tensor:
+    """LᵀSL for lower-triangular L, (n, n), and symmetric S, (..., n, n). Its gradient must be symmetric."""
+    return _Congruence.apply(L, S)

@@ -56,26 +56,37 @@ def log_expectation(log_fn: Callable[[Tensor], Tensor], mean: Tensor, variance: 
 
 def _log_ndtr_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
     # erfc is five times faster than log_ndtr, and as accurate until it underflows.
-    if x.numel() and x.min() > -35:
-        value = torch.special.erfc(x * -math.sqrt(0.5)).mul(0.5).log()
-        return value, (-0.5 * (x.square() + LOG_2PI) - value).exp()
+    if not torch.is_grad_enabled() and x.numel() and x.min() > -35:
+        x = x * -math.sqrt(0.5)
+        twice = x.erfc()
+        return twice.log().sub_(math.log(2)), x.square_().neg_().exp_().div_(twice).mul_(math.sqrt(2 / math.pi))
     slope = math.sqrt(2 / math.pi) / torch.special.erfcx(x.clamp(max=25) * -math.sqrt(0.5))
     return torch.special.log_ndtr(x), slope
 
 
-class _LogNdtr(torch.autograd.Function):
+def _expected_log_ndtr(mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    nodes, weights = gauss_hermite(count, mean)
+    stddev = variance.sqrt()
+    value, slope = _log_ndtr_and_slope(torch.addcmul(mean[..., None], stddev[..., None], nodes))
+    return value @ weights, slope @ weights, slope @ (0.5 * weights * nodes) / stddev
+
+
+class _ExpectedLogNdtr(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        value, slope = _log_ndtr_and_slope(x)
-        ctx.save_for_backward(x, slope)
+    def forward(ctx: Any, mean: Tensor, variance: Tensor, count: int) -> Tensor:
+        value, *slopes = _expected_log_ndtr(mean, variance, count)
+        ctx.count = count
+        ctx.save_for_backward(mean, variance, *slopes)
         return value
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        x, slope = ctx.saved_tensors
-        return grad * (_log_ndtr_and_slope(x)[1] if torch.is_grad_enabled() else slope)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        mean, variance, *slopes = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative needs the slopes' own graph
+            _, *slopes = _expected_log_ndtr(mean, variance, ctx.count)
+        return grad * slopes[0], grad * slopes[1], None
 
 
-def log_ndtr(x: Tensor) -> Tensor:
-    """log Φ(x), with value and gradient right in both tails."""
-    return _LogNdtr.apply(x)
+def expected_log_ndtr(mean: Tensor, variance: Tensor, count: int) -> Tensor:
+    """E[log Φ(f)] for f ~ N(mean, variance), with value and gradient right in both tails."""
+    return _ExpectedLogNdtr.apply(mean, variance, count)

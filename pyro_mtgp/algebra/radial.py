@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import threshold_
 
 Profile = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""Maps r² to k(r) and its slope, -k'(r) / r."""
+"""Maps r², which it may overwrite, to k(r) and its slope, -k'(r) / r."""
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -27,34 +27,39 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     return threshold_(r2, 1e-20, 0.0)
 
 
-def _evaluate(a: Tensor, b: Tensor, lengthscale: Tensor, profile: Profile) -> tuple[Tensor, ...]:
+def _evaluate(a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor, profile: Profile) -> tuple[Tensor, ...]:
+    """The scaled inputs, the covariance and its slope."""
     # Centring comes before scaling, so that a large offset costs no digits.
     centre = b.detach().mean(0)
     a, b = (a - centre) / lengthscale, (b - centre) / lengthscale
-    return a, b, *profile(squared_distances(a, b))
+    if torch.is_grad_enabled():
+        return a, b, *(variance * part for part in profile(squared_distances(a, b).clone()))
+    k, slope = profile(squared_distances(a, b))
+    return a, b, k.mul_(variance), slope if slope is k else slope.mul_(variance)
 
 
 class _Radial(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor, profile: Profile) -> Tensor:
-        parts = _evaluate(a, b, lengthscale, profile)
+        parts = _evaluate(a, b, lengthscale, variance, profile)
         ctx.profile = profile
         ctx.save_for_backward(a, b, lengthscale, variance, *parts)
-        return variance * parts[2]
+        return parts[2]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, lengthscale, variance, *parts = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative needs the parts' own graph
-            parts = list(_evaluate(a, b, lengthscale, ctx.profile))
-        a, b, correlation, slope = parts
-        H, scale = grad * slope, variance / lengthscale
+            parts = list(_evaluate(a, b, lengthscale, variance, ctx.profile))
+        a, b, K, slope = parts
+        H = slope * grad
         rows, columns, Ha = H.sum(1), H.sum(0), (a.T @ H).T
-        grad_a = scale * (H @ b - rows[:, None] * a) if ctx.needs_input_grad[0] else None
-        grad_b = Ha - columns[:, None] * b
-        spread = rows @ a.square() - (b * (Ha + grad_b)).sum(0)  # Σᵢⱼ Hᵢⱼ (aᵢ - bⱼ)²
-        grad_variance = grad.reshape(-1) @ correlation.reshape(-1) if ctx.needs_input_grad[3] else None
-        return grad_a, scale * grad_b, (scale * spread).sum_to_size(lengthscale.shape), grad_variance, None
+        grad_a = (H @ b - rows[:, None] * a) / lengthscale if ctx.needs_input_grad[0] else None
+        pull = torch.addcmul(Ha, columns[:, None], b, value=-1)
+        spread = rows @ a.square() - (b * (Ha + pull)).sum(0)  # Σᵢⱼ Hᵢⱼ (aᵢ - bⱼ)²
+        weight = columns.sum() if K.data_ptr() == slope.data_ptr() else grad.reshape(-1) @ K.reshape(-1)
+        grad_lengthscale = (spread / lengthscale).sum_to_size(lengthscale.shape)
+        return grad_a, pull / lengthscale, grad_lengthscale, weight / variance, None
 
 
 def radial(a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor, profile: Profile) -> Tensor:

@@ -1,5 +1,6 @@
 """Natural gradients for Pyro's SVI."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,7 +37,7 @@ class NaturalGradient(PyroOptim):
     def __call__(self, params: Iterable[Tensor], *_args: Any, **_kwargs: Any) -> None:
         pairs, others = split_parameters(params)
         gradients = [p.grad for p in others + [p for m, L, _ in pairs for p in (m, L)]]
-        finite = all(bool(g.sum().isfinite()) for g in gradients if g is not None)
+        finite = all(math.isfinite(g.sum()) for g in gradients if g is not None)
         overshot = [(m, L) for m, L, _ in pairs if L in self._last and (not finite or self._overshot(m, L))]
         for m, L in overshot:
             change, earlier, slope = self._last[L]
@@ -54,7 +55,7 @@ class NaturalGradient(PyroOptim):
         return float((m.grad * change).sum()) > max(1.0, -100 * slope)
 
     def _step_q(self, m: Any, L: Any, overlap: int) -> None:
-        change, new_L = natural_step(m, L, m.grad, L.grad, self.lr)
+        change, new_L = natural_step(L, m.grad, L.grad, self.lr)
         # Blocks move at once, and each would make up the whole residual of the rows that they share.
         change = change / max(1.0, self.lr * overlap / 1.5) if overlap > 1 else change
         self._last[L] = (change, L.clone(), float((m.grad * change).sum()))

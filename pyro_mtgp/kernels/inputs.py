@@ -91,7 +91,7 @@ class SquaredExponential(Stationary):
 
     @staticmethod
     def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        k = _exp(-0.5 * r2)
+        k = _exp(r2.mul_(-0.5))
         return k, k
 
 
@@ -102,9 +102,9 @@ class Matern12(Stationary):
 
     @staticmethod
     def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        r = r2.sqrt()
+        r = r2.sqrt_()
         k = _exp(-r)
-        return k, (k / r).nan_to_num(posinf=0.0)  # the kink at r = 0 takes the mean of its two slopes
+        return k, (k / r).nan_to_num_(posinf=0.0)  # the kink at r = 0 takes the mean of its two slopes
 
 
 class Matern32(Stationary):
@@ -114,9 +114,9 @@ class Matern32(Stationary):
 
     @staticmethod
     def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        s = (3 * r2).sqrt()
+        s = r2.mul_(3).sqrt_()
         decay = _exp(-s)
-        return (1 + s) * decay, 3 * decay
+        return torch.addcmul(decay, s, decay), 3 * decay
 
 
 class Matern52(Stationary):
@@ -126,10 +126,10 @@ class Matern52(Stationary):
 
     @staticmethod
     def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        s = (5 * r2).sqrt()
+        s = (5 * r2).sqrt_()
         decay = _exp(-s)
-        head = (1 + s) * decay
-        return head + 5 / 3 * r2 * decay, 5 / 3 * head
+        head = torch.addcmul(decay, s, decay)
+        return torch.addcmul(head, r2, decay, value=5 / 3), 5 / 3 * head
 
 
 class Periodic(SquaredExponential):

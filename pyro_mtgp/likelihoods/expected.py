@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..algebra.quadrature import expectation, gauss_hermite, log_expectation
-from ..checks import as_tensor, holds, require_count, require_rows
+from ..checks import as_tensor, holds, require_count, require_finite, require_rows
 from ..processes.latent import Latent
 
 NODES = 32
@@ -53,9 +53,8 @@ class Likelihood(dist.TorchDistribution):
         y = as_tensor(y, "obs")
         if y.shape[y.dim() - self.event_dim :] != self.event_shape:
             raise ValueError(f"`obs` has shape {tuple(y.shape)}, but each row needs {tuple(self.event_shape)}.")
-        require_rows(y[(..., *[0] * self.event_dim)], "obs", self.batch_shape[-1])
-        if not holds(y.isfinite()):
-            raise ValueError("`obs` holds NaN or infinity. Drop those rows, with their rows of `X` and `task`.")
+        require_rows(y[(..., *[0] * self.event_dim)] if self.event_dim else y, "obs", self.batch_shape[-1])
+        require_finite(y, "obs", "Drop those rows, with their rows of `X` and `task`.")
         if self.support is not constraints.real and not holds(inside := self.support.check(y)):
             first = y.expand(inside.shape + self.event_shape)[~inside][0].tolist()
             raise ValueError(f"`obs` holds {first}, which is outside the likelihood's support. {self._remedy()}")
@@ -75,7 +74,7 @@ class Likelihood(dist.TorchDistribution):
 
     def log_prob(self, y: Any) -> Tensor:
         log_prob = self.expected_log_prob(self.observed(y)).to(self.f.dtype)
-        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+        return log_prob if log_prob.shape == self.batch_shape else log_prob + log_prob.new_zeros(self.batch_shape)
 
     def log_predictive(self, y: Tensor) -> Tensor:
         mean, variance = self._moments_against(y)

@@ -49,7 +49,7 @@ class Gaussian(Likelihood):
     def __init__(self, f: Latent, variance: Any, *, by: By = None) -> None:
         require_latent(f)
         self.noise = noise_by_row(variance, "variance", f.task, f.num_tasks, by)
-        super().__init__(f, torch.broadcast_shapes(f.shape, self.noise.shape))
+        super().__init__(f, torch.broadcast_tensors(f.mean, self.noise)[0].shape)
 
     def given(self, f: Tensor) -> Any:
         return dist.Normal(f, self.noise.sqrt(), validate_args=False)

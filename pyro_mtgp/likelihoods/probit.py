@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..algebra.quadrature import expectation, log_ndtr
+from ..algebra.quadrature import expected_log_ndtr
 from ..processes.latent import Latent
 from .expected import Likelihood, require_latent
 
@@ -25,11 +25,10 @@ class Probit(Likelihood):
         return "Probit takes labels 0 and 1. For labels -1 and 1, pass obs > 0."
 
     def given(self, f: Tensor) -> Any:
-        return dist.Bernoulli(logits=log_ndtr(f) - log_ndtr(-f), validate_args=False)
+        return dist.Bernoulli(logits=torch.special.log_ndtr(f) - torch.special.log_ndtr(-f), validate_args=False)
 
     def expected_log_prob(self, y: Tensor) -> Tensor:
-        mean, variance = self._moments_against(y)
-        return expectation(log_ndtr, (2 * y - 1) * mean, variance, self.nodes)
+        return expected_log_ndtr((2 * y - 1) * self.f.mean, self.f.variance, self.nodes)
 
     @property
     def _margin(self) -> Tensor:

@@ -13,8 +13,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..algebra.grouped import quadratic
-from ..algebra.linalg import add_diagonal, cholesky, congruence, solve_lower, solve_upper
+from ..algebra.grouped import quadratic, row_dot
+from ..algebra.linalg import add_diagonal, congruence, solve_lower, whitener
 from ..kernels.tasks import Term
 from .latent import blocks
 from .prior import Prior, pick, total
@@ -32,6 +32,11 @@ class Excess:
     terms: list[int]
     matrix: Tensor
     loadings: Tensor | None = None
+
+    def unwhitened(self, whiteners: list[Tensor]) -> "Excess":
+        """The same, for features k(X, Z) in place of A."""
+        slots = [whiteners[q] for q in self.terms]
+        return replace(self, matrix=congruence(slots[0] if len(slots) == 1 else torch.block_diag(*slots), self.matrix))
 
     def variance(self, features: Sequence[Tensor], task: Tensor) -> Tensor:
         """What it adds to each row's variance, (N,), given each term's features, (N, M)."""
@@ -57,29 +62,24 @@ class Belief(Protocol):
     def excess(self, terms: list[Term]) -> list[Excess]: ...
 
 
-def factorise(prior: Prior, jitter: float) -> Tensor:
-    """Lz for each term, (Q, M, M). The jitter is a share of the prior variance, so it is smooth and has no units."""
-    Kzz = torch.stack([term.kernel.covariance(prior.Z, prior.Z) for term in prior.terms])
-    level = torch.stack([term.kernel.diagonal(prior.Z).mean() for term in prior.terms])
+def factorise(prior: Prior, jitter: float) -> list[Tensor]:
+    """Lz⁻¹ for each term, (M, M). The jitter is a share of the prior variance, so it is smooth and has no units."""
     cause = "The kernel may not be positive definite. If it is, raise `jitter`."
-    return cholesky(add_diagonal(Kzz, jitter * level[:, None] + 1e-100), "k(Z, Z)", cause)
+    Kzz = [term.kernel.covariance(prior.Z, prior.Z) for term in prior.terms]
+    return [whitener(add_diagonal(K, jitter / len(K) * K.trace() + 1e-100), "k(Z, Z)", cause) for K in Kzz]
 
 
 @dataclass(frozen=True, eq=False)
 class Conditional:
     prior: Prior
-    Lz: Tensor  # (Q, M, M)
+    whiteners: list[Tensor]  # Lz⁻¹ for each term
     v: Tensor  # (..., JM): sampled values, or the mean of q
     q: Belief | None = None
 
     def split(self, v: Tensor) -> Sequence[Tensor]:
         """(..., JM) as (..., J_q, M) for each term."""
-        latent = v.unflatten(-1, (-1, len(self.prior.Z)))
-        return latent.split([t.size for t in self.prior.terms], -2) if len(self.Lz) > 1 else [latent]
-
-    @cached_property
-    def _factors(self) -> Sequence[Tensor]:
-        return self.Lz.unbind() if len(self.Lz) > 1 else [self.Lz.squeeze(0)]
+        latent, sizes = v.unflatten(-1, (-1, len(self.prior.Z))), [term.size for term in self.prior.terms]
+        return latent.split(sizes, -2) if len(sizes) > 1 else [latent]
 
     @cached_property
     def _excess(self) -> list[Excess]:
@@ -88,19 +88,16 @@ class Conditional:
     def features(self, X: Tensor, whiten: bool = True) -> list[Tensor]:
         """A for each term, (N, M), or k(X, Z) itself."""
         Kxz = [term.kernel.covariance(X, self.prior.Z) for term in self.prior.terms]
-        return [solve_lower(L, K.T).T for L, K in zip(self._factors, Kxz, strict=True)] if whiten else Kxz
+        return [K @ W.T for K, W in zip(Kxz, self.whiteners, strict=True)] if whiten else Kxz
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, (..., N), and variance, (N,), of f at each row."""
-        terms, M, excess, v = self.prior.terms, len(self.prior.Z), self._excess, self.split(self.v)
+        terms, excess, v = self.prior.terms, self._excess, self.split(self.v)
         # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
         whiten = not excess or len(X) < 2 * max(e.matrix.shape[:2].numel() for e in excess)
         if not whiten:
-            v = [solve_upper(L, part.mT).mT for L, part in zip(self._factors, v, strict=True)]
-            excess = [
-                replace(e, matrix=congruence(torch.stack([self._factors[q] for q in e.terms]), e.matrix, True))
-                for e in excess
-            ]
+            v = [part @ W for part, W in zip(v, self.whiteners, strict=True)]
+            excess = [e.unwhitened(self.whiteners) for e in excess]
         weights = [term.mix(part) for term, part in zip(terms, v, strict=True)]
 
         def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,10 +105,10 @@ class Conditional:
             mean = pick(total([w @ A.T for w, A in zip(weights, features, strict=True)]), task)
             if excess:
                 return mean, total([e.variance(features, task) for e in excess])
-            explained = [t.task_variance[task] * A.square().sum(1) for t, A in zip(terms, features, strict=True)]
+            explained = [t.task_variance[task] * row_dot(A, A) for t, A in zip(terms, features, strict=True)]
             return mean, -total(explained)
 
-        mean, change = blocks(block, X, task, M * len(terms) + weights[0].shape[:-1].numel())
+        mean, change = blocks(block, X, task, len(self.prior.Z) * len(terms) + weights[0].shape[:-1].numel())
         return self.prior.mean(X, task) + mean, self.prior.variance(X, task) + change
 
     def covariance(self, X: Tensor, task: Tensor) -> Tensor:
@@ -131,10 +128,9 @@ class Conditional:
         prior = self.prior
         v = self.v if self.q is None else self.v + self.q.colour(torch.randn_like(self.v))
         latent, weights = prior.draw_latent(prior.Z), []
-        for term, L, part, at_Z in zip(prior.terms, self._factors, self.split(v), latent(prior.Z), strict=True):
-            jitter = (L.square().sum(1) - term.kernel.diagonal(prior.Z)).clamp(min=0)
-            at_Z = at_Z + jitter.sqrt() * torch.randn_like(at_Z)
-            weights.append(solve_upper(L, part.T - solve_lower(L, at_Z.T)).T)
+        for term, W, part, at_Z in zip(prior.terms, self.whiteners, self.split(v), latent(prior.Z), strict=True):
+            jitter = (solve_lower(W, torch.eye(len(W)).to(W)).square().sum(1) - term.kernel.diagonal(prior.Z)).abs()
+            weights.append((part - (at_Z + jitter.sqrt() * torch.randn_like(at_Z)) @ W.T) @ W)
 
         def function(X: Tensor, task: Tensor) -> Tensor:
             parts = zip(latent(X), weights, self.features(X, whiten=False), strict=True)
@@ -144,4 +140,4 @@ class Conditional:
 
     def unwhiten(self, v: Tensor) -> Tensor:
         """u = Lz v, from (..., JM) to (..., J, M)."""
-        return torch.cat([part @ L.T for part, L in zip(self.split(v), self._factors, strict=True)], -2)
+        return torch.cat([solve_lower(W, part.mT).mT for part, W in zip(self.split(v), self.whiteners, strict=True)], -2)

@@ -13,15 +13,15 @@ from .prior import FEATURES, Prior
 MAX_JOINT_ROWS = 20_000
 """A joint covariance of this many rows takes 3.2 GB."""
 _FACTORISED_ROWS = 3_000
-_BLOCK_ELEMENTS = 2**21
+_BLOCK_ELEMENTS = 2**19
 
 
 def blocks(fn: Callable[[Tensor, Tensor], Sequence[Tensor]], X: Tensor, task: Tensor, width: int) -> Sequence[Tensor]:
     """`fn` on blocks of rows small enough for the cache, when it takes `width` numbers a row."""
-    rows = max(256, _BLOCK_ELEMENTS // width)
-    if len(X) <= rows:
+    count = round(len(X) / max(512, _BLOCK_ELEMENTS // width))
+    if count <= 1:
         return fn(X, task)
-    parts = [fn(*block) for block in zip(X.split(rows), task.split(rows), strict=True)]
+    parts = [fn(*block) for block in zip(X.chunk(count), task.chunk(count), strict=True)]
     return [torch.cat(part, -1) for part in zip(*parts, strict=True)]
 
 

@@ -8,6 +8,7 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor
 
+from ..algebra.memory import keep_heap
 from ..kernels.base import Kernel
 from ..kernels.hyper import Hyper, Parameterised
 from ..kernels.tasks import Independent, MultitaskKernel, Term
@@ -75,6 +76,7 @@ class Process:
             raise TypeError(f"`name` must be a string, which starts the names of this GP's sites, but is {name!r}.")
         if not isinstance(kernel, Kernel | MultitaskKernel):
             raise TypeError(f"`kernel` must be a kernel, such as Matern52() or ICM(Matern52(), 3), but is {kernel!r}.")
+        keep_heap()
         self.name, self.sites = name, Sites()
         self.kernel = Independent(kernel, 1) if isinstance(kernel, Kernel) else kernel
         self.num_tasks = self.kernel.num_tasks

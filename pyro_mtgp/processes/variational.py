@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints, transform_to
 
-from ..algebra.linalg import add_diagonal, half_log_det, outer, solve_lower
+from ..algebra.linalg import half_log_det, outer, solve_lower
 from ..algebra.quadrature import LOG_2PI
 from ..kernels.tasks import Term
 from .conditional import Excess
@@ -79,11 +79,11 @@ class WhitenedNormal(dist.TorchDistribution):
             columns = (value - self.loc).reshape(-1, *self.m.shape).permute(1, 2, 0)
             noise = solve_lower(self.L, columns).permute(2, 0, 1).reshape(value.shape)
         log_prob = -0.5 * (noise.square().sum(-1) + len(self.loc) * LOG_2PI) - self._half_log_det
-        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+        return log_prob + log_prob.new_zeros(self.batch_shape) if self.batch_shape else log_prob
 
     def kl(self) -> Tensor:
         """KL(q ‖ N(0, I))."""
-        return 0.5 * (self.loc @ self.loc + self.L.square().sum() - len(self.loc)) - self._half_log_det
+        return 0.5 * (self.loc @ self.loc + self.L.flatten() @ self.L.flatten() - len(self.loc)) - self._half_log_det
 
     @property
     def mean(self) -> Tensor:
@@ -104,14 +104,14 @@ class WhitenedNormal(dist.TorchDistribution):
     def excess(self, terms: list[Term]) -> list[Excess]:
         sizes = [term.size for term in terms]
         if len(self.L) == sum(sizes):
-            return _block_excess(add_diagonal(outer(self.L), -1.0).split(sizes), terms)
+            return _block_excess(outer(self.L, -1.0).split(sizes) if len(sizes) > 1 else (outer(self.L, -1.0),), terms)
         if len(terms[0].W) * len(terms) ** 2 > sum(sizes) ** 2:  # far more tasks than latent functions
             slots = [q for q, size in enumerate(sizes) for _ in range(size)]
-            return [Excess(slots, add_diagonal(outer(self.L), -1.0), torch.cat([t.loadings for t in terms], 1))]
+            return [Excess(slots, outer(self.L, -1.0), torch.cat([t.loadings for t in terms], 1))]
         M, rows = len(self.loc) // sum(sizes), self.L.reshape(sum(sizes), -1)
         mixed = [t.mix(rows[end - t.size : end]) for t, end in zip(terms, accumulate(sizes), strict=True)]
         roots = torch.stack(mixed, 1).reshape(-1, len(terms) * M, len(self.loc))
-        return [Excess(list(range(len(terms))), add_diagonal(outer(roots), -prior_diagonal(terms, M)))]
+        return [Excess(list(range(len(terms))), outer(roots, -prior_diagonal(terms, M)))]
 
 
 def _block_excess(matrices: tuple[Tensor, ...], terms: list[Term]) -> list[Excess]:
