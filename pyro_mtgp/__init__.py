@@ -9,6 +9,8 @@ from .kernels.tasks import ICM, LMC, Independent
 from .likelihoods.expected import Expected
 from .likelihoods.gaussian import Gaussian
 from .likelihoods.probit import Probit
+from .processes.collapsed import CollapsedGP
+from .processes.exact import GP
 from .processes.means import LinearMean
 from .processes.sites import fixed
 from .processes.sparse import SparseGP

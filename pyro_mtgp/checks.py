@@ -2,11 +2,13 @@
 
 import math
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+
+By = Literal["row", "task"] | None
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -90,3 +92,29 @@ def require_rows(value: Tensor, name: str, rows: int, constant: bool = False) ->
     if value.shape[-1:] != (rows,) and (not constant or value.shape[-1:].numel() > 1 or column):
         remedy = "Drop its last dimension, with squeeze(-1)." if column else "Pass one value for each row."
         raise ValueError(f"`{name}` has shape {tuple(value.shape)}, but there are {rows} rows. {remedy}")
+
+
+def as_noise(variance: Any, name: str, task: Tensor, num_tasks: int, by: By) -> Tensor:
+    """A noise variance that broadcasts against the rows: (), (..., 1) or (..., N)."""
+    variance, rows = as_tensor(variance, name), len(task)
+    # A sampler's proposal may underflow to zero or overflow, which is a divergence and no error.
+    if not holds(~(variance < 0) if variance.requires_grad else (variance > 0) & variance.isfinite()):
+        raise ValueError(f"`{name}` must be positive and finite. It is a variance, in the squared units of y.")
+    if by not in (None, "row", "task"):
+        raise ValueError(f'`by` must be "row" or "task", but is {by!r}.')
+    count = variance.shape[-1:].numel()
+    if count == num_tasks > 1 and by != "row":
+        by_task = variance.index_select(-1, task)
+        if by is None and count == rows and not holds(by_task == variance):
+            raise ValueError(
+                f"`{name}` has {count} values, and there are {count} rows and {count} tasks. "
+                'Say which it follows, with by="row" or by="task".'
+            )
+        return by_task
+    if count > 1 and (by == "task" or count != rows):
+        raise ValueError(
+            f"`{name}` has {count} values, but there are {rows} rows and {num_tasks} tasks. "
+            f"Give one value, or one for each {by or 'row or task'}."
+        )
+    require_rows(variance, name, rows, constant=True)
+    return variance

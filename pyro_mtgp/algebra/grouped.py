@@ -16,6 +16,15 @@ def row_dot(A: Tensor, B: Tensor) -> Tensor:
     return (A[:, None] @ B[..., None]).view(-1)
 
 
+def distinct_rows(X: Tensor) -> tuple[Tensor, Tensor]:
+    """One index for each distinct row of X, in lexicographic order, and each row's place among those."""
+    order = torch.arange(len(X), device=X.device)
+    for column in X.T.flip(0):
+        order = order[column[order].argsort(stable=True)]
+    fresh = torch.cat([order.new_ones(1, dtype=torch.bool), X[order].diff(dim=0).any(1)])
+    return order[fresh], torch.empty_like(order).index_copy_(0, order, fresh.cumsum(0) - 1)
+
+
 def members(group: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Each group that occurs in `group`, (N,), with the indices of its rows."""
     ordered, order = group.sort(stable=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LEAF = 128
+OVERFLOW = "It holds NaN or infinity, so a hyperparameter has overflowed: give it a prior, or fix it."
 
 
 def not_positive_definite(what: str, cause: str) -> RuntimeError:
@@ -24,9 +25,19 @@ def add_diagonal(K: Tensor, diagonal: Tensor | float) -> Tensor:
     return K
 
 
+def block_diagonal(blocks: list[Tensor]) -> Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.block_diag(*blocks)
+
+
 def solve_lower(L: Tensor, B: Tensor) -> Tensor:
     """L⁻¹B."""
     return torch.linalg.solve_triangular(L, B, upper=False)
+
+
+def lower_root(A: Tensor) -> Tensor:
+    """The lower Cholesky factor of AᵀA, without forming it."""
+    L = torch.linalg.qr(A, mode="r").R.mT
+    return L * L.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
 def half_log_det(L: Tensor) -> Tensor:
@@ -69,7 +80,7 @@ def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
 
 
 def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
-    """L⁻¹, where LLᵀ = K, and which matrices of (..., n, n) have no such L. Reads K's lower triangle."""
+    """L⁻¹, where LLᵀ = K, and which matrices of (n, n) or (G, n, n) have no such L. Reads K's lower triangle."""
     inverse = K.new_zeros(K.shape)
 
     def fill(K: Tensor, inverse: Tensor) -> Tensor:
@@ -81,7 +92,11 @@ def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
         first, second = inverse[..., :h, :h], inverse[..., h:, h:]
         failures = fill(K[..., :h, :h], first)
         corner = lower_product(first, K[..., h:, :h].mT)  # of L, transposed
-        failures = failures + fill(K[..., h:, h:] - corner.mT @ corner, second)
+        if K.dim() == 2:
+            rest = add_symmetric_product(K[h:, h:].clone(), corner, -corner)
+        else:
+            rest = torch.baddbmm(K[..., h:, h:], corner.mT, corner, alpha=-1)
+        failures = failures + fill(rest, second)
         torch.neg(lower_product(second, lower_product(first, corner, True).mT), out=inverse[..., h:, :h])
         return failures
 
@@ -93,8 +108,7 @@ class _Whitener(torch.autograd.Function):
     def forward(ctx: Any, K: Tensor, what: str, cause: str) -> Tensor:
         inverse, failed = try_whitener(K)
         if failed.any():
-            overflow = "It holds NaN or infinity, so a hyperparameter has overflowed: give it a prior, or fix it."
-            raise not_positive_definite(what, cause if K.isfinite().all() else overflow)
+            raise not_positive_definite(what, cause if K.isfinite().all() else OVERFLOW)
         ctx.save_for_backward(inverse)
         return inverse
 

@@ -1,15 +1,17 @@
 """Hyperparameters that are learned, fixed or sampled, and the trees that carry them."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ..checks import as_tensor, holds, is_single, require_finite
+
+R = TypeVar("R", bound="Parameterised")
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,3 +130,14 @@ class Parameterised:
     def sized(self, width: int) -> Self:
         """This recipe, checked against inputs of `width` columns and completed for them."""
         return self.replaced([part.sized(width) for part in self.parts])
+
+
+def flatten(recipes: Sequence[R]) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], list[R]]]:
+    """The tensors of some bound recipes, and a function that binds them to others in the same order."""
+    each = [recipe.tensors() for recipe in recipes]
+
+    def rebuild(tensors: Sequence[Tensor]) -> list[R]:
+        values = iter(tensors)
+        return [recipe.bind({path: next(values) for path in own}) for recipe, own in zip(recipes, each, strict=True)]
+
+    return [tensor for own in each for tensor in own.values()], rebuild

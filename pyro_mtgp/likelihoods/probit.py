@@ -47,3 +47,6 @@ class Probit(Likelihood):
 
     def cdf(self, y: Tensor) -> Tensor:
         return torch.where(y >= 1, 1.0, (y >= 0) * torch.special.ndtr(-self._margin))
+
+    def icdf(self, probability: Tensor) -> Tensor:
+        return (probability > torch.special.ndtr(-self._margin)).double()

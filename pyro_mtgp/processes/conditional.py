@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..algebra.grouped import quadratic, row_dot
-from ..algebra.linalg import add_diagonal, congruence, solve_lower, whitener
+from ..algebra.linalg import add_diagonal, block_diagonal, congruence, solve_lower, whitener
 from ..kernels.tasks import Term
 from .latent import blocks
 from .prior import Prior, pick, total
@@ -35,8 +35,7 @@ class Excess:
 
     def unwhitened(self, whiteners: list[Tensor]) -> "Excess":
         """The same, for features k(X, Z) in place of A."""
-        slots = [whiteners[q] for q in self.terms]
-        return replace(self, matrix=congruence(slots[0] if len(slots) == 1 else torch.block_diag(*slots), self.matrix))
+        return replace(self, matrix=congruence(block_diagonal([whiteners[q] for q in self.terms]), self.matrix))
 
     def variance(self, features: Sequence[Tensor], task: Tensor) -> Tensor:
         """What it adds to each row's variance, (N,), given each term's features, (N, M)."""
@@ -47,6 +46,11 @@ class Excess:
                 return weights[:, 0].square() * quadratic(slots[0], self.matrix, task)
             slots = [A * w[:, None] for A, w in zip(slots, weights.T, strict=True)]
         return quadratic(slots[0] if len(slots) == 1 else torch.cat(slots, 1), self.matrix, task)
+
+
+def prior_diagonal(terms: list[Term], M: int) -> Tensor:
+    """The prior variances of each task's mixed whitened variables, (T, QM)."""
+    return torch.stack([term.task_variance for term in terms], 1).repeat_interleave(M, 1)
 
 
 class Belief(Protocol):
@@ -114,7 +118,7 @@ class Conditional:
     def covariance(self, X: Tensor, task: Tensor) -> Tensor:
         """(N, N)."""
         pairs = list(zip(self.prior.terms, self.features(X), strict=True))
-        covariance = self.prior.covariance(X, task, X, task)
+        covariance = self.prior.covariance(X, task)
         covariance = covariance - total([t.B[task][:, task] * (A @ A.T) for t, A in pairs])
         if self.q is None:
             return covariance
@@ -123,11 +127,14 @@ class Conditional:
         root = torch.func.vjp(self.q.colour, torch.zeros_like(design))[1](design)[0]
         return covariance + root @ root.T
 
-    def draw_function(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def draw(self) -> Tensor:
+        """A draw of v."""
+        return self.v if self.q is None else self.v + self.q.colour(torch.randn_like(self.v))
+
+    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """A whole function: a draw from the prior, moved to pass through a draw of u (Wilson et al. 2020)."""
         prior = self.prior
-        v = self.v if self.q is None else self.v + self.q.colour(torch.randn_like(self.v))
-        latent, weights = prior.draw_latent(prior.Z), []
+        v, latent, weights = self.draw(), prior.draw_latent(prior.Z), []
         for term, W, part, at_Z in zip(prior.terms, self.whiteners, self.split(v), latent(prior.Z), strict=True):
             jitter = (solve_lower(W, torch.eye(len(W)).to(W)).square().sum(1) - term.kernel.diagonal(prior.Z)).abs()
             weights.append((part - (at_Z + jitter.sqrt() * torch.randn_like(at_Z)) @ W.T) @ W)

@@ -35,7 +35,7 @@ class Particle(Protocol):
 
     def covariance(self, X: Tensor, task: Tensor) -> Tensor: ...
 
-    def draw_function(self) -> Callable[[Tensor, Tensor], Tensor]: ...
+    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,8 @@ class LatentFunction:
 
     def draw_functions(self, count: int) -> Callable[..., Tensor]:
         """Draws whole functions. The result maps (X, task) to (count, N), and is differentiable in X."""
-        functions = [self.single().draw_function() for _ in range(require_count(count, "count"))]
+        like = self.single().prior.terms[0].W.new_zeros(1, self.width)
+        functions = [self.single().draw_function(like) for _ in range(require_count(count, "count"))]
 
         def evaluate(X: Any, task: Any = None) -> Tensor:
             X = as_inputs(X, width=self.width)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..algebra.memory import keep_heap
 from ..kernels.base import Kernel
 from ..kernels.hyper import Hyper, Parameterised
 from ..kernels.tasks import Independent, MultitaskKernel, Term
-from .means import FunctionMean, Mean, as_mean
+from .means import FunctionMean, as_mean
 from .sites import Sites, register_module
 
 FEATURES = 1024
@@ -23,24 +24,43 @@ FEATURES = 1024
 class Prior:
     """Inputs are (N, D) and tasks are (N,) throughout."""
 
-    terms: list[Term]
-    mean_function: Mean | None = None
-    Z: Any = None
-    """The inducing inputs, (M, D), of a sparse process."""
+    recipes: dict[str, Any]
+    """The kernel, and any mean, by the prefix of their paths."""
+    values: dict[str, Tensor]
+    """Every hyperparameter by its path, and the inducing inputs of a sparse process."""
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return self.recipes["kernel."].bind(self.values, "kernel.").terms()
 
     @property
     def num_tasks(self) -> int:
-        return len(self.terms[0].W)
+        return self.recipes["kernel."].num_tasks
+
+    @property
+    def Z(self) -> Tensor:
+        return self.values["inducing"]
+
+    @property
+    def prior(self) -> "Prior":
+        return self
+
+    def detached(self) -> "Prior":
+        return Prior(self.recipes, {path: value.detach().clone() for path, value in self.values.items()})
 
     def mean(self, X: Tensor, task: Tensor) -> Tensor | float:
-        return 0.0 if self.mean_function is None else self.mean_function(X, task)
+        return self.recipes["mean."].bind(self.values, "mean.")(X, task) if "mean." in self.recipes else 0.0
 
     def variance(self, X: Tensor, task: Tensor) -> Tensor:
         return total([t.task_variance.index_select(0, task) * t.kernel.diagonal(X) for t in self.terms])
 
-    def covariance(self, X: Tensor, task: Tensor, X2: Tensor, task2: Tensor) -> Tensor:
-        """(N, N2)."""
+    def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
+        """Between these rows and the X and task in `others`, or these again."""
+        X2, task2 = others or (X, task)
         return total([t.B.index_select(0, task).index_select(1, task2) * t.kernel.covariance(X, X2) for t in self.terms])
+
+    def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+        return X.new_zeros(len(X)) + self.mean(X, task), self.variance(X, task)
 
     def task_covariance(self, X: Tensor) -> Tensor:
         """The covariance of the tasks at one input, (T, T), averaged over the rows of X."""
@@ -53,6 +73,10 @@ class Prior:
             for t in self.terms
         ]
         return lambda X: [weights @ features(X).T for features, weights in draws]
+
+    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        latent = self.draw_latent(like)
+        return lambda X, task: self.mean(X, task) + self.mix(latent(X), task)
 
     def mix(self, latent: list[Tensor], task: Tensor) -> Tensor:
         """Each row's own task, (..., N), from the latent functions' values, (..., J_q, N) for each term."""
@@ -85,26 +109,23 @@ class Process:
         self._recipes: dict[int, dict[str, Any]] = {}
 
     def recipes(self, width: int) -> dict[str, Any]:
-        """The kernel and any mean, checked against inputs of `width` columns, by their sites' prefix."""
+        """The kernel and any mean, checked against inputs of `width` columns, by their paths' prefix."""
         if width not in self._recipes:
             parts: dict[str, Parameterised | None] = {"kernel": self.kernel, "mean": self.mean}
-            self._recipes[width] = {f"{self.name}.{k}.": part.sized(width) for k, part in parts.items() if part}
+            self._recipes[width] = {f"{k}.": part.sized(width) for k, part in parts.items() if part}
         return self._recipes[width]
+
+    def hypers(self, width: int) -> dict[str, Hyper]:
+        """Every hyperparameter by its path. Its site is named f"{name}.{path}"."""
+        recipes = self.recipes(width).items()
+        hypers = {path: owner.hypers[key] for prefix, recipe in recipes for path, owner, key in recipe.walk(prefix)}
+        return hypers if self.inducing is None else hypers | {"inducing": self.inducing}
 
     def priors(self, width: int) -> list[Prior]:
         """Reads every hyperparameter. There is one prior, unless vectorised particles differ in them."""
-        recipes = self.recipes(width)
-        hypers = {path: o.hypers[key] for prefix, r in recipes.items() for path, o, key in r.walk(prefix)}
-        if self.inducing is not None:
-            hypers[f"{self.name}.inducing"] = self.inducing
-        values = {path: self.sites.read(path, hyper) for path, hyper in hypers.items()}
+        values = {path: self.sites.read(f"{self.name}.{path}", hyper) for path, hyper in self.hypers(width).items()}
         module = self.mean.function if isinstance(self.mean, FunctionMean) else None
         if isinstance(module, torch.nn.Module) and not isinstance(module, PyroModule):
             register_module(f"{self.name}.mean", module)
-
-        def particle(i: int) -> Prior:
-            own = {path: value[i] if len(value) > 1 else value.squeeze(0) for path, value in values.items()}
-            kernel, *mean = (recipe.bind(own, prefix) for prefix, recipe in recipes.items())
-            return Prior(kernel.terms(), mean[0] if mean else None, own.get(f"{self.name}.inducing"))
-
-        return [particle(i) for i in range(max(map(len, values.values())))]
+        count = max(map(len, values.values()))
+        return [Prior(self.recipes(width), {p: v[i % len(v)] for p, v in values.items()}) for i in range(count)]

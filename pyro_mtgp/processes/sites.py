@@ -1,7 +1,7 @@
 """Everything that depends on Pyro's internals: plates, particles, replay and the param store."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import am_i_wrapped, get_plates
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import constraints, transform_to
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..checks import as_tensor, is_single
@@ -74,13 +74,19 @@ class Sites:
                 _owners[store._params[name]] = weakref.ref(self)
         return pyro.param(name, event_dim=event_dim)
 
-    def read(self, name: str, hyper: Hyper) -> Tensor:
-        """The values that `hyper` takes in this run, (P, *shape), with P = 1 unless particles differ."""
+    def assign(self, name: str, value: Tensor, constraint: constraints.Constraint) -> None:
+        """Sets a parameter in place, and makes it if need be."""
+        current = self.param(name, value.detach().clone, constraint)
+        with torch.no_grad():
+            current.unconstrained().copy_(transform_to(constraint).inv(value))  # type: ignore[attr-defined]
+
+    def read(self, name: str, hyper: Hyper) -> Sequence[Tensor]:
+        """The values that `hyper` takes in this run: one, unless particles differ."""
         if hyper.fixed:
-            return hyper.value if hyper.particles else hyper.value[None]
+            return hyper.value.unbind() if hyper.particles else [hyper.value]
         if hyper.prior is not None:
             value = pyro.sample(name, hyper.prior, infer={"start": hyper.value})
-            return by_particle(value, hyper.shape, name).double()
+            return [part.double() for part in by_particle(value, hyper.shape, name)]
         if hyper.live and self.inside_model:
             raise ValueError(
                 f"`{name}` was computed inside the model, and learning a copy would cut it off from its source. "
@@ -92,17 +98,17 @@ class Sites:
                 f"Pyro's param store holds `{name}` with shape {tuple(value.shape)}, not {tuple(hyper.shape)}. "
                 "Give this GP another name, or call pyro.clear_param_store()."
             )
-        return value[None]
+        return [value]
 
 
-def by_particle(value: Tensor, event: torch.Size, name: str) -> Tensor:
-    """`value` as (P, *event). Particles that are copies of one value, as a point guide makes, count as one."""
+def by_particle(value: Tensor, event: torch.Size, name: str) -> Sequence[Tensor]:
+    """Each particle's part of `value`. Particles that are copies of one value, as a point guide makes, count as one."""
     batch = value.dim() - len(event)
     if batch < 0 or value.shape[batch:] != event:
         raise ValueError(f"`{name}` must have shape {tuple(event)}, but has shape {tuple(value.shape)}.")
-    if batch and not any(value.stride()[:batch][i] for i in range(batch) if value.shape[i] > 1):
-        value = value[(0,) * batch]
-    return value.reshape(-1, *event)
+    if not any(value.stride(i) for i in range(batch) if value.shape[i] > 1):
+        return [value[(0,) * batch] if batch else value]
+    return value.reshape(-1, *event).unbind()
 
 
 def register_module(name: str, module: torch.nn.Module) -> None:

@@ -1,6 +1,6 @@
 """The GP whose inducing variables are a sample site."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import pyro
@@ -8,111 +8,18 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 
-from ..checks import as_inputs
+from ..algebra.linalg import lower_root, whitener
 from ..kernels.base import Kernel
-from ..kernels.constraints import Scaled
-from ..kernels.hyper import Hyper, hyper
 from ..kernels.tasks import MultitaskKernel
 from .conditional import Conditional, factorise
-from .latent import LatentFunction
-from .prior import Process
+from .induced import JITTER, InducedFunction, InducedProcess, require_factor_fits
+from .optimal import Optimal
 from .sites import by_particle, plate_shape, sample_with_guide, users_plates
 from .variational import Factor, WhitenedNormal
 
-JITTER = 1e-6
 MAX_COUPLED_BY_DEFAULT = 2_000
-MAX_FACTOR_ELEMENTS = 200_000_000
-"""A step keeps about ten arrays the size of L, so this takes about 16 GB."""
-
-
-class InducedProcess(Process):
-    """A process summarised at inducing inputs."""
-
-    inducing: Hyper
-
-    def __init__(
-        self, name: str, kernel: Kernel | MultitaskKernel, inducing: Any, *, mean: Any = None, jitter: float = JITTER
-    ) -> None:
-        super().__init__(name, kernel, mean)
-        if not 0 <= jitter < 1:
-            raise ValueError(f"`jitter` is a small share of the prior variance, such as 1e-6, but is {jitter!r}.")
-        self.jitter, self.inducing = jitter, _read_inducing(inducing)
-        self.M, self.width = self.inducing.shape
-        with torch.no_grad():
-            layout = self.recipes(self.width)[f"{name}.kernel."]
-            layout = layout.bind({p: o.hypers[k].value[(0,) * o.hypers[k].particles] for p, o, k in layout.walk()})
-            self._layout = layout.terms()
-        self.num_latent = sum(term.size for term in self._layout)
-        require_factor_fits(len(self._layout), self.M, "Use fewer `inducing` inputs.")
-
-
-def _read_inducing(inducing: Any) -> Hyper:
-    if isinstance(inducing, int):
-        raise ValueError("`inducing` must be the inducing inputs themselves, (M, D). Only MultitaskGP takes a count.")
-    if isinstance(inducing, Hyper) and not inducing.fixed:
-        return inducing
-    Z = hyper(inducing, "inducing", constraints.real)
-    if len(Z.shape) == 1 and not isinstance(inducing, Distribution):
-        Z = replace(Z, value=Z.value[..., None])
-    if len(Z.shape) != 2 or 0 in Z.shape:
-        raise ValueError(f"`inducing` must be a matrix with a row for each input, but has shape {tuple(Z.shape)}.")
-    as_inputs(Z.value, "inducing")
-    spread = Z.value.detach().std(-2, correction=0)
-    return replace(Z, constraint=Scaled(Z.value, torch.where(spread > 0, spread, 1.0)))
-
-
-def require_factor_fits(blocks: int, size: int, remedy: str) -> None:
-    if blocks * size**2 > MAX_FACTOR_ELEMENTS:
-        raise ValueError(
-            f"{blocks:,} covariance(s) over {size:,} inducing variables need about {8e-8 * blocks * size**2:.0f} GB, "
-            f"and the limit is {8e-8 * MAX_FACTOR_ELEMENTS:.0f} GB. {remedy}"
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class SparseFunction(LatentFunction):
-    """A latent function that also shows its inducing variables, unwhitened.
-
-    There are J latent functions, one for each column of `loadings`, and task t is loadings[t] times them.
-    """
-
-    def _conditional(self) -> Conditional:
-        conditional = self.single()
-        assert isinstance(conditional, Conditional)
-        return conditional
-
-    @property
-    def inducing(self) -> Tensor:
-        """Z, (M, D)."""
-        return self._conditional().prior.Z
-
-    @property
-    def loadings(self) -> Tensor:
-        """(T, J)."""
-        return torch.cat([term.loadings for term in self.single().prior.terms], 1)
-
-    @property
-    def u(self) -> Tensor:
-        """The sampled latent functions at Z, (J, M)."""
-        return self.sampled.u if isinstance(self.sampled, SparseFunction) else self.m
-
-    @property
-    def m(self) -> Tensor:
-        """The mean of u, (J, M)."""
-        return self._conditional().unwhiten(self._conditional().v)
-
-    @property
-    def L(self) -> Tensor:
-        """The lower Cholesky factor of the covariance of the flattened u, (JM, JM)."""
-        conditional = self._conditional()
-        if conditional.q is None:
-            raise ValueError("u was sampled, so it has no L. Run the GP under its guide, with gp.posterior(guide).")
-        eye = torch.eye(len(conditional.v)).to(conditional.v)
-        root = conditional.unwhiten(conditional.q.colour(eye)).flatten(1)
-        L = torch.linalg.qr(root, mode="r").R.T
-        return L * L.diagonal().sign()
 
 
 class SparseGP(InducedProcess):
@@ -133,18 +40,19 @@ class SparseGP(InducedProcess):
         zeros = self.inducing.value.new_zeros(self.num_latent * self.M, dtype=dtype)
         self._standard = dist.Independent(dist.Normal(zeros, 1.0, validate_args=False), 1, validate_args=False)
 
-    def __call__(self) -> SparseFunction:
+    def __call__(self) -> InducedFunction:
         """Samples the hyperparameters that have priors, then the whitened u, and returns f."""
         plates = plate_shape()
         if plates and -1 in users_plates().values():
             raise ValueError(f'Call the GP "{self.name}" outside the data plate, as f = gp(), and f(X, task) inside it.')
         priors = self.priors(self.width)
         u, q = sample_with_guide(self.site, self._standard, {"gp": self})
-        v = by_particle(u, self._standard.event_shape, self.site).double()
+        v = [part.double() for part in by_particle(u, self._standard.event_shape, self.site)]
         factors = [factorise(prior, self.jitter) for prior in priors]
-        draws = [v.squeeze(0)] if len(priors) == 1 else v.expand(len(priors), -1)
-        sampled = [Conditional(*parts) for parts in zip(priors, factors, draws, strict=True)]
-        f = SparseFunction(sampled, self.width, plates[:-1] if plates[-1:] == (1,) else plates, u.dtype)
+        if len(priors) == 1 < len(v):  # draws of u alone share all of the work
+            v = [torch.stack(v)]
+        sampled = [Conditional(prior, factors[i], v[i % len(v)]) for i, prior in enumerate(priors)]
+        f = InducedFunction(sampled, self.width, plates[:-1] if plates[-1:] == (1,) else plates, u.dtype)
         if q is None:
             return f
         # With q at hand, the analytic KL replaces its estimate at the sampled u, and f integrates over q.
@@ -157,18 +65,43 @@ class SparseGP(InducedProcess):
         `coupled=True` has one L over all latent functions, and `False` a block for each. The default
         couples them where tasks mix them, up to 2,000 inducing variables in all.
         """
-        overlap = sum(term.overlap for term in self._layout)
-        if coupled is None:
-            coupled = overlap > 1 and self.num_latent * self.M <= MAX_COUPLED_BY_DEFAULT
-        blocks, size = (1, self.num_latent * self.M) if coupled else (self.num_latent, self.M)
-        require_factor_fits(blocks, size, "Use fewer `inducing` inputs" + (", or `coupled=False`." if coupled else "."))
-        name, Z = f"{self.name}.{'q' if blocks == 1 else 'q_blocks'}", self.inducing.value
+        name, blocks, factor = self._form(coupled)
+        Z, size = self.inducing.value, self.num_latent * self.M // blocks
         m = self.sites.param(f"{name}.m", lambda: Z.new_zeros(blocks, size), constraints.real)
-        factor = Factor(f"{name}.m", 1 if coupled else overlap)
-        L = self.sites.param(f"{name}.L", lambda: Z.new_ones(blocks, size).diag_embed(), factor)
-        q = WhitenedNormal(m, L)
+        q = WhitenedNormal(m, self.sites.param(f"{name}.L", lambda: Z.new_ones(blocks, size).diag_embed(), factor))
         return {self.site: pyro.sample(self.site, q, infer={"q": q})}
 
-    def posterior(self, guide: Any, *args: Any, **kwargs: Any) -> SparseFunction:
+    def _form(self, coupled: bool | None) -> tuple[str, int, Factor]:
+        """The name of q(u)'s parameters, its number of blocks, and the constraint on its L."""
+        overlap, size = sum(term.overlap for term in self.layout), self.num_latent * self.M
+        if coupled is None:
+            coupled = overlap > 1 and size <= MAX_COUPLED_BY_DEFAULT
+        blocks = 1 if coupled else self.num_latent
+        remedy = "Use fewer `inducing` inputs" + (", or `coupled=False`." if coupled else ".")
+        require_factor_fits(blocks, size // blocks, remedy)
+        name = f"{self.name}.{'q' if blocks == 1 else 'q_blocks'}"
+        return name, blocks, Factor(f"{name}.m", 1 if coupled else overlap)
+
+    @torch.no_grad()
+    def start_from(self, f: InducedFunction, coupled: bool | None = None) -> None:
+        """Sets q(u) and all that this GP learns from `f`, the `condition` of a `CollapsedGP` of the same form."""
+        q = f.conditional().q if isinstance(f, InducedFunction) else None
+        if not isinstance(q, Optimal):
+            raise TypeError("`f` must be what CollapsedGP.condition returns.")
+        hypers, values = self.hypers(self.width), f.conditional().prior.values
+        if {path: h.shape for path, h in hypers.items()} != {path: value.shape for path, value in values.items()}:
+            raise ValueError("`f` has another kernel, mean or number of inducing inputs. Give both GPs the same ones.")
+        for path, h in hypers.items():
+            if not h.fixed and h.prior is None:
+                self.sites.assign(f"{self.name}.{path}", values[path], h.constraint)
+        name, blocks, factor = self._form(coupled)
+        if blocks == 1:
+            root = q.colour(torch.eye(len(q.loc)).to(q.loc))[None]
+        else:
+            root = whitener(q.block_precisions(), "the precision of u", "The noise is too small.")
+        self.sites.assign(f"{name}.m", q.loc.reshape(blocks, -1), constraints.real)
+        self.sites.assign(f"{name}.L", lower_root(root), factor)
+
+    def posterior(self, guide: Any, *args: Any, **kwargs: Any) -> InducedFunction:
         """f under a fitted `guide`, which is called with the other arguments."""
         return poutine.replay(self, poutine.trace(guide).get_trace(*args, **kwargs))()

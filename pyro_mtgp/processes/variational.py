@@ -11,7 +11,7 @@ from torch.distributions import Transform, constraints, transform_to
 from ..algebra.linalg import half_log_det, outer, solve_lower
 from ..algebra.quadrature import LOG_2PI
 from ..kernels.tasks import Term
-from .conditional import Excess
+from .conditional import Excess, prior_diagonal
 
 
 class Factor(constraints.Constraint):
@@ -121,8 +121,3 @@ def _block_excess(matrices: tuple[Tensor, ...], terms: list[Term]) -> list[Exces
         else Excess([q], term.mix(E.flatten(1), power=2).unflatten(1, E.shape[1:]))
         for q, (term, E) in enumerate(zip(terms, matrices, strict=True))
     ]
-
-
-def prior_diagonal(terms: list[Term], M: int) -> Tensor:
-    """The prior variances of each task's mixed whitened variables, (T, QM)."""
-    return torch.stack([term.task_variance for term in terms], 1).repeat_interleave(M, 1)

@@ -1,0 +1,74 @@
+"""A Gaussian with a dense covariance, which is built and differentiated in panels that stay in cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .deferred import Pullback, deferred
+from .linalg import half_log_det, lower_product, whitener
+from .quadrature import LOG_2PI
+
+Panel = Callable[[slice, slice], Tensor]
+"""Some rows and columns of a covariance."""
+
+NOISE_TOO_SMALL = (
+    "The noise is too small beside the kernel's variance, or the kernel is not positive definite. "
+    "Give the noise a floor of about 1e-8 of that variance."
+)
+
+
+def _lower_panels(size: int) -> Iterator[tuple[slice, slice]]:
+    for start in range(0, size, 256):
+        stop = min(size, start + 256)
+        yield slice(start, stop), slice(stop)
+
+
+def dense_whitener(panel: Panel, noise: Tensor) -> Tensor:
+    """L⁻¹, where LLᵀ = K + diag(noise). Only the lower triangle of K is evaluated."""
+    K = noise.new_zeros(len(noise), len(noise))
+    for rows, columns in _lower_panels(len(noise)):
+        K[rows, columns] = panel(rows, columns)
+    if torch.is_grad_enabled():
+        K = K.tril() + K.tril(-1).T
+    K.diagonal().add_(noise)
+    return whitener(K, "the covariance of y", NOISE_TOO_SMALL)
+
+
+def dense_solve(W: Tensor, R: Tensor) -> Tensor:
+    """(K + diag(noise))⁻¹ applied to each row of R, (..., N), given its whitener."""
+    return R @ W.T @ W
+
+
+def dense_explained(W: Tensor, cross: Tensor) -> Tensor:
+    """crossᵢ (K + diag(noise))⁻¹ crossᵢᵀ for each row of `cross`, (N*, N)."""
+    return lower_product(W, cross.T).square().sum(0)
+
+
+def dense_log_density(
+    panels: Callable[..., Panel], arguments: Sequence[Tensor], noise: Tensor, residual: Tensor
+) -> Tensor:
+    """log N(residual; 0, K + diag(noise)), where `panels(*arguments)` gives the pieces of K.
+
+    Its gradient in K is ½(ααᵀ - K⁻¹), with α = K⁻¹ residual, so the factorisation is never differentiated.
+    """
+
+    def evaluate(noise: Tensor, residual: Tensor, *arguments: Tensor) -> tuple[list[Tensor], Pullback]:
+        W = dense_whitener(panels(*arguments), noise)
+        white = W @ residual
+
+        def pullback(grads: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+            alpha, scale, diagonal = white @ W, float(grads[0]), []
+            for rows, columns in _lower_panels(len(W)):
+                below = W[rows.start :]
+                # Entries left of the panel's diagonal square stand for their mirror images too.
+                grad = (below[:, rows].T @ below[:, columns]).addr_(alpha[rows], alpha[columns], beta=-scale, alpha=scale)
+                diagonal.append(grad[:, rows].mul_(0.5).diagonal().clone())
+                if any(leaf.requires_grad for leaf in leaves[2:]):
+                    with torch.enable_grad():
+                        panels(*leaves[2:])(rows, columns).backward(grad)
+            leaves[0].grad, leaves[1].grad = torch.cat(diagonal), -scale * alpha
+
+        return [half_log_det(W) - 0.5 * (white @ white + len(W) * LOG_2PI)], pullback
+
+    return deferred(evaluate, noise, residual, *arguments)[0]

@@ -1,0 +1,90 @@
+"""The sparse GP with Gaussian noise, whose optimal q(u) is built in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..algebra.linalg import block_diagonal
+from ..algebra.quadrature import LOG_2PI
+from ..algebra.summary import summarise
+from ..checks import holds
+from ..kernels.base import Kernel
+from ..kernels.hyper import flatten
+from ..kernels.tasks import MultitaskKernel
+from .conditional import Conditional, factorise, prior_diagonal
+from .induced import JITTER, InducedFunction, InducedProcess, require_factor_fits
+from .marginal import JointProcess, Rows
+from .optimal import Optimal
+from .prior import Prior
+
+
+class CollapsedGP(InducedProcess, JointProcess):
+    """Titsias's (2009) bound, log N(y; μ, Qff + Σ) - ½ Σᵢ (Kff - Qff)ᵢᵢ / σᵢ², used as `GP` is.
+
+    `tighter=True` takes log(1 + x) of each term x in that sum (Titsias 2025; Bui et al. 2025). The
+    optimal q(u) is the same for both. The other arguments are `SparseGP`'s.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Kernel | MultitaskKernel,
+        inducing: Any,
+        *,
+        mean: Any = None,
+        jitter: float = JITTER,
+        tighter: bool = False,
+    ) -> None:
+        super().__init__(name, kernel, inducing, mean=mean, jitter=jitter)
+        self.tighter = tighter
+        remedy = "Use fewer `inducing` inputs, or SparseGP."
+        require_factor_fits(self.num_tasks, len(self.layout) * self.M, remedy)
+        require_factor_fits(1, sum(term.rank for term in self.layout) * self.M, remedy)
+
+    def cost(self, prior: Prior, rows: Rows) -> float:
+        n, shared = len(self.layout) * self.M, sum(term.rank for term in self.layout) * self.M
+        return len(rows.task) * n * (4 * n + 400) + 25 * self.num_tasks * n**3 + 8 * shared**3
+
+    def _optimal(self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool) -> tuple[list[Tensor], Optimal, Tensor]:
+        """Lz⁻¹ for each term, the optimal q(u), and the sum over rows that the bound subtracts half of."""
+        terms, whiteners, weight = prior.terms, factorise(prior, self.jitter), 1 / rows.noise
+        signal = weight * prior.variance(rows.X, rows.task)
+        # Whitening the sums costs M³ rather than NM², but magnifies their rounding by 1 / jitter.
+        late = not tighter and len(weight) > self.num_tasks * self.M and holds(signal.sum() < 1e13 * self.jitter)
+        late = late and not torch.jit.is_tracing()
+        values, rebuild = flatten([term.kernel for term in terms])
+
+        def features(Z: Tensor, *tensors: Tensor) -> Callable[[Tensor], Tensor]:
+            kernels, early = rebuild(tensors[: len(values)]), tensors[len(values) :]
+
+            def phi(X: Tensor) -> Tensor:
+                parts = [k.covariance(X, Z) @ early[q].T if early else k.covariance(X, Z) for q, k in enumerate(kernels)]
+                return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+            return phi
+
+        arguments, shape = [prior.Z, *values, *([] if late else whiteners)], (self.num_tasks, len(terms) * self.M)
+        gram, projection, norms = summarise(
+            features, arguments, rows.X, rows.task, weight, residual, shape, len(terms) * tighter
+        )
+        if late:
+            W = block_diagonal(whiteners)
+            gram, projection = W @ gram @ W.T, projection @ W.T
+        if tighter:
+            explained = (norms * torch.stack([t.task_variance for t in terms], 1)[rows.task]).sum(1)
+            shortfall = (signal - weight * explained).clamp(min=0).log1p().sum()
+        else:
+            shortfall = signal.sum() - (gram.diagonal(dim1=1, dim2=2) * prior_diagonal(terms, self.M)).sum()
+        return whiteners, Optimal(terms, gram, projection), shortfall
+
+    def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
+        residual = y - prior.mean(rows.X, rows.task)
+        _, q, shortfall = self._optimal(prior, rows, residual, self.tighter)
+        misfit = (residual.square() / rows.noise + rows.noise.log()).sum() + len(y) * LOG_2PI
+        return q.log_normaliser() - 0.5 * (misfit + shortfall)
+
+    def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> InducedFunction:
+        whiteners, q, _ = self._optimal(prior, rows, y - prior.mean(rows.X, rows.task), tighter=False)
+        return InducedFunction([Conditional(prior, whiteners, q.loc, q)], rows.X.shape[1])

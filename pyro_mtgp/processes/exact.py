@@ -1,0 +1,121 @@
+"""The exact GP with Gaussian noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.base import Kernel
+from ..kernels.tasks import MultitaskKernel
+from .cells import Cells
+from .latent import LatentFunction, blocks
+from .marginal import JointProcess, Rows
+from .prior import Prior, pick, total
+from .solvers import Solver, choose_solver, require_memory
+
+
+class GP(JointProcess):
+    """The exact GP: `pyro.sample("y", gp.marginal(X, task, noise=variance), obs=y)`, then `gp.condition`.
+
+    It finds structure in the data that gives the same answer sooner: repeated rows, independent
+    tasks, and B ⊗ K where most tasks are seen at most inputs. `dense=True` uses none of it.
+    """
+
+    def __init__(self, name: str, kernel: Kernel | MultitaskKernel, *, mean: Any = None, dense: bool = False) -> None:
+        super().__init__(name, kernel, mean)
+        self.dense = dense
+        self._seen: tuple[Tensor, Tensor, Cells] | None = None
+
+    def _solver(self, prior: Prior, rows: Rows, residual: Tensor) -> tuple[Solver, Tensor, Tensor]:
+        """The solver, the cells' residuals, and the log density of the rows' scatter about those."""
+        X, task = rows.X, rows.task
+        # Equal inputs may have different gradients, and torch's tracer would freeze today's pattern.
+        dense = self.dense or X.requires_grad or torch.jit.is_tracing()
+        if dense:
+            cells = Cells.apart(task, self.num_tasks)
+        else:
+            if self._seen is None or not (self._seen[0].equal(X) and self._seen[1].equal(task)):
+                self._seen = X.clone(), task.clone(), Cells.find(X, task, self.num_tasks)
+            cells = self._seen[2]
+        residual, noise, scatter = cells.merge(residual, rows.noise)
+        return choose_solver(prior, cells, X, noise, rows.noise_by_row, dense), residual, scatter
+
+    def solver(self, prior: Prior, rows: Rows) -> Solver:
+        return self._solver(prior, rows, torch.zeros_like(rows.noise))[0]
+
+    def cost(self, prior: Prior, rows: Rows) -> float:
+        return self.solver(prior, rows).cost()[0]
+
+    def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
+        solver, residual, scatter = self._solver(prior, rows, y - prior.mean(rows.X, rows.task))
+        return require_memory(solver).log_density(residual) + scatter
+
+    def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> "ExactFunction":
+        prior, rows = prior.detached(), Rows(rows.X.detach(), rows.task, rows.noise.detach(), rows.noise_by_row)
+        with torch.no_grad():
+            residual = y - prior.mean(rows.X, rows.task)
+            solver, merged, _ = self._solver(prior, rows, residual)
+        posterior = ExactPosterior(prior, require_memory(solver), merged)
+        return ExactFunction([posterior], rows.X.shape[1], observed=(y.detach().clone(), residual, rows.noise.clone()))
+
+
+@dataclass(frozen=True, eq=False)
+class ExactPosterior:
+    """f given the cells' residuals. It has gradients in new inputs, and treats all else as constant."""
+
+    prior: Prior
+    solver: Solver
+    residual: Tensor  # (C,)
+
+    @cached_property
+    def alpha(self) -> Tensor:
+        return self.solver.solve(self.residual)
+
+    def _interpolant(self, alpha: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Maps new rows to K(new, cells) applied to `alpha`, (..., C), as (..., N)."""
+        grid = self.solver.cells.on_grid(alpha)
+        weights = [(term.kernel, term.B @ grid) for term in self.prior.terms]
+        return lambda X, task: pick(total([w @ k.covariance(X, self.solver.inputs).T for k, w in weights]), task)
+
+    def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+        shift, order = self._interpolant(self.alpha), task.argsort(stable=True)
+        parts = blocks(lambda *rows: (shift(*rows), self.solver.explained(*rows)), X[order], task[order], 512)
+        mean, explained = (part[order.argsort()] for part in parts)
+        return self.prior.mean(X, task) + mean, self.prior.variance(X, task) - explained
+
+    def covariance(self, X: Tensor, task: Tensor) -> Tensor:
+        cells, inputs = self.solver.cells, self.solver.inputs
+
+        def explained(X_part: Tensor, task_part: Tensor) -> Tensor:
+            cross = self.prior.covariance(X_part, task_part, inputs[cells.input], cells.task)
+            return self._interpolant(self.solver.solve(cross))(X, task)
+
+        rows = max(1, 2**23 // (cells.num_tasks * (len(inputs) + len(X))))
+        return self.prior.covariance(X, task) - torch.cat(list(map(explained, X.split(rows), task.split(rows))))
+
+    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """A draw from the prior, moved by the posterior mean of its own error (Wilson et al. 2020)."""
+        prior, solver, latent = self.prior, self.solver, self.prior.draw_latent(self.solver.inputs)
+        drawn = total([t.mix(values) for t, values in zip(prior.terms, latent(solver.inputs), strict=True)])
+        noisy = drawn[solver.cells.task, solver.cells.input] + solver.noise.sqrt() * torch.randn_like(solver.noise)
+        shift = self._interpolant(solver.solve(self.residual - noisy))
+        return lambda X, task: prior.mean(X, task) + prior.mix(latent(X), task) + shift(X, task)
+
+
+@dataclass(frozen=True, eq=False)
+class ExactFunction(LatentFunction):
+    observed: Any = None
+    """Each row's y, residual and noise."""
+
+    def leave_one_out(self) -> tuple[Tensor, Tensor]:
+        """The mean and variance of each row's f given all other rows, in closed form."""
+        posterior, (y, residual, noise) = self.single(), self.observed
+        assert isinstance(posterior, ExactPosterior)
+        cell = posterior.solver.cells.of_row
+        share = posterior.solver.noise[cell] / noise  # of its cell's precision
+        alpha = (residual - posterior.residual[cell]) / noise + share * posterior.alpha[cell]
+        precision = (1 - share) / noise + share.square() * posterior.solver.precision()[cell]
+        return y - alpha / precision, (1 / precision - noise).clamp(min=0)

@@ -1,0 +1,136 @@
+"""GPs with Gaussian noise, whose f is integrated out: one joint distribution over all rows."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..checks import By, as_inputs, as_noise, as_tasks, as_tensor, is_single, require_finite
+from .latent import LatentFunction
+from .prior import Prior, Process
+from .sites import by_particle, plate_shape, users_plates
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Where y is observed, and with what noise."""
+
+    X: Tensor  # (N, D)
+    task: Tensor  # (N,)
+    noise: Tensor  # (N,)
+    noise_by_row: bool
+    """Whether rows of one task may have different noise."""
+
+
+class JointProcess(Process):
+    """A process that scores all rows at once. Subclasses say how, at one setting of the hyperparameters."""
+
+    width: int | None = None
+
+    def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> LatentFunction:
+        raise NotImplementedError
+
+    def cost(self, prior: Prior, rows: Rows) -> float:
+        """About how many floating-point operations the density and its gradient take."""
+        raise NotImplementedError
+
+    def marginal(self, X: Any, task: Any = None, *, noise: Any, by: By = None) -> "Marginal":
+        """The distribution of y at all rows, to observe outside any plate. It samples any hyperparameters.
+
+        `noise` is a variance: one number, one for each task or one for each row, as in `Gaussian`.
+        """
+        _require_no_plate(self.name)
+        dtype, X = torch.float32 if is_single(X) else torch.float64, as_inputs(X, width=self.width)
+        task, given, plates = as_tasks(task, X, self.num_tasks), as_tensor(noise, "noise"), plate_shape()
+        if plates.numel() > 1 and given.shape == plates:  # a scalar, with the plates' dimensions alone
+            given = given[..., None]
+        noise = as_noise(given, "noise", task, self.num_tasks, by)
+        by_row = noise is given and noise.shape[-1:].numel() > 1
+        noises = by_particle(noise.expand(*noise.shape[:-1], len(task)), task.shape, "noise")
+        inputs, priors = by_particle(X, X.shape[-2:], "X"), self.priors(X.shape[-1])
+        for name, values in (("X", inputs), ("noise", noises)):
+            if len(values) not in (1, plates.numel()):
+                raise ValueError(f"`{name}` has too many dimensions. Pass one row of it for each observation.")
+        count = max(len(priors), len(inputs), len(noises))
+        rows = [Rows(inputs[i % len(inputs)], task, noises[i % len(noises)], by_row) for i in range(count)]
+        return Marginal(self, [(priors[i % len(priors)], rows[i]) for i in range(count)], plates, dtype)
+
+    def condition(self, X: Any, task: Any, y: Any, *, noise: Any, by: By = None) -> LatentFunction:
+        """f given the observations. In a model that has called `marginal`, use that result's `condition`."""
+        return self.marginal(X, task, noise=noise, by=by).condition(y)
+
+
+def _require_no_plate(name: str) -> None:
+    if plates := users_plates():
+        raise ValueError(
+            f'The marginal of "{name}" is one joint distribution, which the plate "{next(iter(plates))}" would count '
+            "once for each row. Observe it outside the plate. For minibatches, use SparseGP."
+        )
+
+
+class Marginal(dist.TorchDistribution):
+    """y at N rows, as one event."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+
+    def __init__(
+        self, process: JointProcess, particles: list[tuple[Prior, Rows]], plates: torch.Size, dtype: torch.dtype
+    ) -> None:
+        self.process, self.particles, self.dtype = process, particles, dtype
+        self.prior, self.rows = particles[0]
+        self._plates = plates if len(particles) > 1 else torch.Size()
+        super().__init__(self._plates, self.rows.task.shape, validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> Self:
+        _require_no_plate(self.process.name)
+        other = copy.copy(self)
+        other._batch_shape = torch.Size(batch_shape)
+        return other
+
+    def _observed(self, y: Any, name: str) -> Tensor:
+        y = as_tensor(y, name)
+        if not torch.jit.is_tracing() and y.shape != self.event_shape:
+            raise ValueError(
+                f"`{name}` has shape {tuple(y.shape)}, but `X` has {self.event_shape[0]} rows. "
+                "Pass a vector with one value for each."
+            )
+        require_finite(y, name, "Drop those rows, with their rows of `X` and `task`.")
+        return y
+
+    def log_prob(self, y: Any) -> Tensor:
+        dtype, y = self.dtype if is_single(y) else torch.float64, self._observed(y, "obs")
+        densities = torch.stack([self.process.log_density(prior, rows, y) for prior, rows in self.particles])
+        return densities.reshape(self._plates).to(dtype).expand(self.batch_shape)
+
+    def condition(self, y: Any) -> LatentFunction:
+        """f given `y`, which predicts as a `SparseGP`'s f does."""
+        if len(self.particles) > 1:
+            raise ValueError("`condition` needs one particle at a time. Call it without vectorised particles.")
+        return self.process.posterior(self.prior, self.rows, self._observed(y, "y"))
+
+    @property
+    def cost(self) -> float:
+        return self.process.cost(self.prior, self.rows)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        """Draws from the prior, noise included."""
+        shape = torch.Size(sample_shape) + self.batch_shape
+        count = (shape.numel() // len(self.particles),)
+        draws = [
+            LatentFunction([prior], rows.X.shape[1])(rows.X, rows.task).sample(count)
+            + rows.noise.sqrt() * rows.noise.new_empty(*count, len(rows.task)).normal_()
+            for prior, rows in self.particles
+        ]
+        return torch.stack(draws, 1).reshape(shape + self.event_shape)
+
+    def __repr__(self) -> str:
+        return f"Marginal({self.process.name!r}, rows={self.event_shape[0]})"
