@@ -14,3 +14,8 @@ from .processes.exact import GP
 from .processes.means import LinearMean
 from .processes.sites import fixed
 from .processes.sparse import SparseGP
+from .workflow.fitting import fit
+from .workflow.model import MultitaskGP
+from .workflow.posterior import Posterior
+from .workflow.prediction import Prediction
+from .workflow.sampling import sample

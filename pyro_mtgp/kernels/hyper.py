@@ -61,27 +61,36 @@ def hyper(
     if isinstance(given, Distribution):
         if not hasattr(given, "to_event"):
             raise TypeError(f"The prior of `{name}` must come from pyro.distributions, not torch.distributions.")
-        prior: Any = given.expand(shape) if shape and not (given.batch_shape or given.event_shape) else given
+        prior: Any = given
         if constraint is constraints.positive and not _is_positive(prior.support):
             raise ValueError(f"The prior of `{name}` allows negative values. Use one such as LogNormal or Gamma.")
-        result = Hyper(_centre(prior), constraint, prior.to_event())
-    elif isinstance(given, Hyper):
+        result = Hyper(torch.empty(prior.shape()), constraint, prior.to_event())
+        result = result if shape is None else shaped(result, name, shape)
+        return replace(result, value=_centre(prior.expand(shape) if shape and not prior.shape() else prior))
+    if isinstance(given, Hyper):
         result = replace(given, constraint=constraint)
     else:
         value = as_tensor(default if given is None else given, name)
-        origin = {"given": given is not None, "live": value.requires_grad, "single": is_single(given)}
-        result = Hyper(value.detach().clone(), constraint, **origin)
-    if shape is not None and result.shape != shape:
-        if result.prior is not None or (result.shape.numel() > 1):
-            raise ValueError(f"`{name}` must have shape {shape}, but has shape {tuple(result.shape)}.")
-        lead = result.value.shape[: result.particles]
-        result = replace(result, value=result.value.reshape(lead + (1,) * len(shape)).expand(lead + shape).clone())
+        result = Hyper(value.detach().clone(), constraint, given=given is not None)
+        result = replace(result, live=value.requires_grad, single=is_single(given))
+    result = result if shape is None else shaped(result, name, shape)
     if not result.value.requires_grad:  # a sampler's own proposal may overflow, which is a divergence
         require_finite(result.value, name, "Give it a finite value.")
         if not holds(constraint.check(result.value)):
             kind = "lower triangular with a positive diagonal" if constraint.event_dim == 2 else "positive"
             raise ValueError(f"`{name}` must be {kind}, but is {result.value.tolist()}.")
     return result
+
+
+def shaped(hyper: Hyper, name: str, shape: tuple[int, ...]) -> Hyper:
+    """`hyper` with `shape`, where one number or one scalar prior stands for every element."""
+    if hyper.shape == shape:
+        return hyper
+    if hyper.shape.numel() > 1 or (hyper.prior is not None and hyper.shape):
+        raise ValueError(f"`{name}` must have shape {shape}, but has shape {tuple(hyper.shape)}.")
+    lead = hyper.value.shape[: hyper.particles]
+    value = hyper.value.reshape(lead + (1,) * len(shape)).expand(lead + shape).clone()
+    return replace(hyper, value=value, prior=None if hyper.prior is None else hyper.prior.expand(shape).to_event())
 
 
 def _is_positive(support: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.distributions import Chi2
 
 from ..algebra.radial import radial
 from .base import Features, Kernel, fourier_features
-from .hyper import hyper
+from .hyper import hyper, shaped
 
 
 class Linear(Kernel):
@@ -29,7 +29,7 @@ class Linear(Kernel):
         kernel, variance = super().sized(width), self.hypers["variance"]
         if variance.given or variance.shape:
             return kernel
-        return kernel.replaced(variance=hyper(variance, "variance", shape=(len(self.columns or range(width)),)))
+        return kernel.replaced(variance=shaped(variance, "variance", (len(self.columns or range(width)),)))
 
     def covariance(self, a: Tensor, b: Tensor) -> Tensor:
         return self.select(a) @ (self.variance * self.select(b)).T

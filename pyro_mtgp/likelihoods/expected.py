@@ -48,16 +48,16 @@ class Likelihood(dist.TorchDistribution):
         other.f = replace(self.f, sources=[])
         return other
 
-    def observed(self, y: Any) -> Tensor:
+    def observed(self, y: Any, name: str = "obs") -> Tensor:
         """`y` in float64, checked whether or not Pyro's validation is on."""
-        y = as_tensor(y, "obs")
+        y = as_tensor(y, name)
         if y.shape[y.dim() - self.event_dim :] != self.event_shape:
-            raise ValueError(f"`obs` has shape {tuple(y.shape)}, but each row needs {tuple(self.event_shape)}.")
-        require_rows(y[(..., *[0] * self.event_dim)] if self.event_dim else y, "obs", self.batch_shape[-1])
-        require_finite(y, "obs", "Drop those rows, with their rows of `X` and `task`.")
+            raise ValueError(f"`{name}` has shape {tuple(y.shape)}, but each row needs {tuple(self.event_shape)}.")
+        require_rows(y[(..., *[0] * self.event_dim)] if self.event_dim else y, name, self.batch_shape[-1])
+        require_finite(y, name, "Drop those rows, with their rows of `X` and `task`.")
         if self.support is not constraints.real and not holds(inside := self.support.check(y)):
             first = y.expand(inside.shape + self.event_shape)[~inside][0].tolist()
-            raise ValueError(f"`obs` holds {first}, which is outside the likelihood's support. {self._remedy()}")
+            raise ValueError(f"`{name}` holds {first}, which is outside the likelihood's support. {self._remedy()}")
         return y
 
     def _remedy(self) -> str:
@@ -103,9 +103,13 @@ class Likelihood(dist.TorchDistribution):
         return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)})"
 
 
+class NotLatent(TypeError):
+    pass
+
+
 def require_latent(f: Any) -> None:
     if not isinstance(f, Latent):
-        raise TypeError(f"`f` must be latent values, as in f = gp() and then f(X, task), but is a {type(f).__name__}.")
+        raise NotLatent(f"`f` must be latent values, as in f = gp() and then f(X, task), but is a {type(f).__name__}.")
 
 
 class Expected(Likelihood):

@@ -5,6 +5,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from ..algebra.quadrature import LOG_2PI
 from ..checks import By, as_noise
@@ -40,8 +41,52 @@ class Gaussian(Likelihood):
     def variance(self) -> Tensor:
         return (self.f.variance + self.noise).expand(self.batch_shape)
 
+    @property
+    def covariance(self) -> Tensor:
+        return self.f.covariance.diagonal_scatter(self.variance)
+
     def cdf(self, y: Tensor) -> Tensor:
         return torch.special.ndtr((y - self.mean) / self.variance.sqrt())
 
     def icdf(self, probability: Tensor) -> Tensor:
         return self.mean + self.variance.sqrt() * torch.special.ndtri(probability)
+
+
+class LogGaussian(Likelihood):
+    """Positive y, whose logarithm follows `on_logs`."""
+
+    support = constraints.positive
+
+    def __init__(self, on_logs: Gaussian) -> None:
+        self.on_logs = on_logs
+        super().__init__(on_logs.f, on_logs.batch_shape)
+
+    def pointwise(self) -> "LogGaussian":
+        return LogGaussian(self.on_logs.pointwise())
+
+    def _remedy(self) -> str:
+        return "A log transform needs positive values."
+
+    def given(self, f: Tensor) -> Any:
+        return dist.LogNormal(f, self.on_logs.noise.sqrt(), validate_args=False)
+
+    def log_predictive(self, y: Tensor) -> Tensor:
+        return self.on_logs.log_predictive(y.log()) - y.log()
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.on_logs.mean + self.on_logs.variance / 2).exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.on_logs.variance.expm1() * self.mean.square()
+
+    @property
+    def covariance(self) -> Tensor:
+        return self.on_logs.covariance.expm1() * self.mean.outer(self.mean)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self.on_logs.cdf(y.log())
+
+    def icdf(self, probability: Tensor) -> Tensor:
+        return self.on_logs.icdf(probability).exp()

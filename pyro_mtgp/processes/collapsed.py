@@ -14,10 +14,16 @@ from ..kernels.base import Kernel
 from ..kernels.hyper import flatten
 from ..kernels.tasks import MultitaskKernel
 from .conditional import Conditional, factorise, prior_diagonal
-from .induced import JITTER, InducedFunction, InducedProcess, require_factor_fits
+from .induced import JITTER, MAX_FACTOR_ELEMENTS, InducedFunction, InducedProcess, require_factor_fits
 from .marginal import JointProcess, Rows
 from .optimal import Optimal
 from .prior import Prior
+
+
+def _factor_sizes(process: InducedProcess) -> list[tuple[int, int]]:
+    """How many matrices, and of what size, the tasks' own latent functions need, and the shared ones."""
+    layout, M = process.layout, process.M
+    return [(process.num_tasks, len(layout) * M), (1, sum(term.rank for term in layout) * M)]
 
 
 class CollapsedGP(InducedProcess, JointProcess):
@@ -39,9 +45,13 @@ class CollapsedGP(InducedProcess, JointProcess):
     ) -> None:
         super().__init__(name, kernel, inducing, mean=mean, jitter=jitter)
         self.tighter = tighter
-        remedy = "Use fewer `inducing` inputs, or SparseGP."
-        require_factor_fits(self.num_tasks, len(self.layout) * self.M, remedy)
-        require_factor_fits(1, sum(term.rank for term in self.layout) * self.M, remedy)
+        for blocks, size in _factor_sizes(self):
+            require_factor_fits(blocks, size, "Use fewer `inducing` inputs, or SparseGP.")
+
+    @staticmethod
+    def fits(process: InducedProcess) -> bool:
+        """Whether a collapsed GP with the kernel and inducing inputs of `process` is within the size limit."""
+        return all(blocks * size**2 <= MAX_FACTOR_ELEMENTS for blocks, size in _factor_sizes(process))
 
     def cost(self, prior: Prior, rows: Rows) -> float:
         n, shared = len(self.layout) * self.M, sum(term.rank for term in self.layout) * self.M

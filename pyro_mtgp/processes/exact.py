@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.base import Kernel
 from ..kernels.tasks import MultitaskKernel
 from .cells import Cells
-from .latent import LatentFunction, blocks
+from .latent import Latent, LatentFunction, blocks
 from .marginal import JointProcess, Rows
 from .prior import Prior, pick, total
 from .solvers import Solver, choose_solver, require_memory
@@ -54,12 +54,12 @@ class GP(JointProcess):
         return require_memory(solver).log_density(residual) + scatter
 
     def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> "ExactFunction":
-        prior, rows = prior.detached(), Rows(rows.X.detach(), rows.task, rows.noise.detach(), rows.noise_by_row)
+        prior, rows = prior.detached(), Rows(rows.X.detach(), rows.task, rows.noise.detach().clone(), rows.noise_by_row)
         with torch.no_grad():
             residual = y - prior.mean(rows.X, rows.task)
             solver, merged, _ = self._solver(prior, rows, residual)
         posterior = ExactPosterior(prior, require_memory(solver), merged)
-        return ExactFunction([posterior], rows.X.shape[1], observed=(y.detach().clone(), residual, rows.noise.clone()))
+        return ExactFunction([posterior], rows.X.shape[1], rows=rows, y=y.detach().clone(), residual=residual)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,17 +105,19 @@ class ExactPosterior:
         return lambda X, task: prior.mean(X, task) + prior.mix(latent(X), task) + shift(X, task)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ExactFunction(LatentFunction):
-    observed: Any = None
-    """Each row's y, residual and noise."""
+    rows: Rows
+    y: Tensor
+    residual: Tensor
 
-    def leave_one_out(self) -> tuple[Tensor, Tensor]:
-        """The mean and variance of each row's f given all other rows, in closed form."""
-        posterior, (y, residual, noise) = self.single(), self.observed
+    def leave_one_out(self) -> Latent:
+        """Each observed row's f, given all the other rows, in closed form."""
+        posterior, noise = self.single(), self.rows.noise
         assert isinstance(posterior, ExactPosterior)
         cell = posterior.solver.cells.of_row
         share = posterior.solver.noise[cell] / noise  # of its cell's precision
-        alpha = (residual - posterior.residual[cell]) / noise + share * posterior.alpha[cell]
+        alpha = (self.residual - posterior.residual[cell]) / noise + share * posterior.alpha[cell]
         precision = (1 - share) / noise + share.square() * posterior.solver.precision()[cell]
-        return y - alpha / precision, (1 / precision - noise).clamp(min=0)
+        mean, variance = self.y - alpha / precision, (1 / precision - noise).clamp(min=0)
+        return Latent(mean, variance, [], self.rows.task, self.num_tasks, self.dtype)

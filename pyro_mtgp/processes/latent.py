@@ -123,6 +123,8 @@ class Latent:
     @property
     def covariance(self) -> Tensor:
         """The joint covariance across rows, and so across inputs and tasks, (N, N)."""
+        if not self.sources:
+            raise ValueError("Each of these values is conditioned on other data, so they have no joint distribution.")
         require_joint(self.shape[-1])
         covariance = torch.zeros(())
         for weight, f, X, task in self.sources:
@@ -134,7 +136,7 @@ class Latent:
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Joint draws, (*sample_shape, N)."""
         count, rows = torch.Size(sample_shape).numel(), self.shape[-1]
-        if rows <= _FACTORISED_ROWS:
+        if rows <= _FACTORISED_ROWS or not self.sources:
             variances, directions = torch.linalg.eigh(self.covariance)  # it may well be singular
             noise = (self.mean.new_empty(count, rows).normal_() * variances.clamp(min=0).sqrt()) @ directions.T
         else:
@@ -151,7 +153,7 @@ class Latent:
             mean, variance = (f.sampled or f).marginals(X, task)
             return mean + variance.sqrt() * mean.new_empty(shape).normal_()
 
-        if len(self.sources) == 1 and self.sources[0][1].sampled is None:
+        if all(source[1].sampled is None for source in self.sources):
             return self.mean + self.stddev * self.mean.new_empty(shape).normal_()
         return self.mean + self._deviation(draw)
 

@@ -95,7 +95,7 @@ class Marginal(dist.TorchDistribution):
         other._batch_shape = torch.Size(batch_shape)
         return other
 
-    def _observed(self, y: Any, name: str) -> Tensor:
+    def observed(self, y: Any, name: str = "obs") -> Tensor:
         y = as_tensor(y, name)
         if not torch.jit.is_tracing() and y.shape != self.event_shape:
             raise ValueError(
@@ -106,7 +106,7 @@ class Marginal(dist.TorchDistribution):
         return y
 
     def log_prob(self, y: Any) -> Tensor:
-        dtype, y = self.dtype if is_single(y) else torch.float64, self._observed(y, "obs")
+        dtype, y = self.dtype if is_single(y) else torch.float64, self.observed(y)
         densities = torch.stack([self.process.log_density(prior, rows, y) for prior, rows in self.particles])
         return densities.reshape(self._plates).to(dtype).expand(self.batch_shape)
 
@@ -114,7 +114,7 @@ class Marginal(dist.TorchDistribution):
         """f given `y`, which predicts as a `SparseGP`'s f does."""
         if len(self.particles) > 1:
             raise ValueError("`condition` needs one particle at a time. Call it without vectorised particles.")
-        return self.process.posterior(self.prior, self.rows, self._observed(y, "y"))
+        return self.process.posterior(self.prior, self.rows, self.observed(y, "y"))
 
     @property
     def cost(self) -> float:

@@ -1,13 +1,14 @@
 """Mean functions. Each maps inputs, (N, D), and tasks, (N,), to prior means, (N,)."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ..kernels.hyper import Parameterised, hyper
+from ..kernels.hyper import Parameterised, hyper, shaped
 
 
 class Mean(Parameterised):
@@ -41,14 +42,15 @@ class LinearMean(Mean):
             slope=hyper(slope, "slope", constraints.real, 0.0),
             intercept=hyper(intercept, "intercept", constraints.real, 0.0),
         )
-        self.given = slope, intercept
         self.origin, self.num_tasks = hyper(origin, "origin", constraints.real).value, num_tasks
 
     def sized(self, width: int) -> Self:
-        (slope, intercept), T = self.given, self.num_tasks
+        slope = self.hypers["slope"]
+        if self.num_tasks == 1 and slope.shape == (width,) and slope.prior is None:
+            slope = replace(slope, value=slope.value.unsqueeze(-2))
         return self.replaced(
-            slope=hyper(slope, "slope", constraints.real, 0.0, (T, width)),
-            intercept=hyper(intercept, "intercept", constraints.real, 0.0, (T,)),
+            slope=shaped(slope, "slope", (self.num_tasks, width)),
+            intercept=shaped(self.hypers["intercept"], "intercept", (self.num_tasks,)),
         )
 
     def __call__(self, X: Tensor, task: Tensor) -> Tensor:

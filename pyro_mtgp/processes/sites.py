@@ -137,6 +137,34 @@ def sample_with_guide(name: str, prior: Any, infer: dict[str, Any]) -> tuple[Ten
     return value, watch.infer.get("q")
 
 
+class _Reached(Exception):
+    pass
+
+
+class _StopAt(Messenger):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        if message["name"] == self.name:
+            raise _Reached(message["fn"], message["value"])
+
+
+def unwrapped(fn: Any) -> Any:
+    """A site's distribution, without any `mask` or `to_event` around it."""
+    return unwrapped(fn.base_dist) if hasattr(fn, "base_dist") else fn
+
+
+def distribution_at(name: str, model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Runs the model as far as the site `name`, and returns its distribution and any observed value."""
+    try:
+        with _StopAt(name):
+            model(*args, **kwargs)
+    except _Reached as reached:
+        return unwrapped(reached.args[0]), reached.args[1]
+    raise ValueError(f'The model did not reach the site "{name}" with these arguments.')
+
+
 @contextmanager
 def all_rows() -> Iterator[None]:
     """Makes every plate whole. A handler cannot: a plate refuses any index longer than it asked for."""

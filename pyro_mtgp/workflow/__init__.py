@@ -1,0 +1,1 @@
+"""From a table to an answer, built on the primitives alone."""

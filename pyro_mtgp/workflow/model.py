@@ -1,0 +1,243 @@
+"""A whole model from a table."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+import pyro
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..checks import holds, require_count
+from ..kernels.base import Kernel
+from ..kernels.constraints import Scaled
+from ..kernels.hyper import Hyper, hyper
+from ..kernels.inputs import Matern52
+from ..kernels.tasks import MultitaskKernel
+from ..likelihoods.expected import Expected, Likelihood, NotLatent
+from ..likelihoods.gaussian import Gaussian
+from ..likelihoods.probit import Probit
+from ..processes.collapsed import CollapsedGP
+from ..processes.exact import GP
+from ..processes.latent import Latent
+from ..processes.marginal import Marginal
+from ..processes.sites import Sites, plate_shape
+from ..processes.solvers import MAX_EXACT_BYTES, require_memory
+from ..processes.sparse import SparseGP
+from .data import Table, read_inputs, read_training
+from .defaults import Defaults
+from .scales import Scales
+
+AFFORDABLE = 2.5e11
+"""Operations in one exact gradient: about 6,000 dense rows, or 2,000 inputs on a grid."""
+NOISE_FLOOR = 1e-8
+"""A share of each task's variance that is added to its noise, so that noise-free data still factorises."""
+
+
+class MultitaskGP:
+    """A Pyro model of `y` given `X`, with starting values and weak priors from the data.
+
+    All that goes in and comes out is in the data's own units and labels.
+
+    Args:
+        X: Inputs, (N, D) or (N,).
+        y: A value for each row, or a column for each task. NaN marks an unobserved value.
+        task: The label of each row's task, when `y` is a vector.
+        likelihood: "gaussian", "bernoulli", or a function from latent values to a Pyro distribution.
+        kernel: An input kernel, which several tasks share through an ICM, or a multitask kernel.
+            By default, with Gaussian noise, `fit` chooses one from the training data.
+        inducing: A count, the inputs themselves, None for an exact GP, or "auto", which is
+            exact while that is affordable. `method` says what was chosen.
+        mean: "constant", "linear", a value for each task or any module. By default each task's average.
+        noise: The Gaussian noise variance of each task: a starting value, a prior or `fixed(value)`.
+        known_noise: A known variance for each value of `y`, which adds to `noise`.
+        transform: "log" models log y, and predicts y.
+        priors: False leaves out the default priors, which makes `fit` type-II maximum likelihood.
+        tasks: All task labels in order, to declare tasks that have no rows.
+        tighter: Whether a collapsed fit uses the tighter bound.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        task: Any = None,
+        *,
+        likelihood: Any = "gaussian",
+        kernel: Kernel | MultitaskKernel | None = None,
+        inducing: Any = "auto",
+        mean: Any = None,
+        noise: Any = None,
+        known_noise: Any = None,
+        transform: str | None = None,
+        priors: bool = True,
+        tasks: Any = None,
+        tighter: bool = False,
+    ) -> None:
+        if not callable(likelihood) and likelihood not in ("gaussian", "bernoulli"):
+            raise ValueError(f'`likelihood` is {likelihood!r}. Pass "gaussian", "bernoulli" or a function of f.')
+        if not isinstance(kernel, Kernel | MultitaskKernel | None):
+            raise TypeError(f"`kernel` must be a kernel, such as Matern52() or ICM(Matern52(), 3), but is {kernel!r}.")
+        if transform not in (None, "log"):
+            raise ValueError(f'`transform` must be None or "log", but is {transform!r}.')
+        self.gaussian, self.transform, self.tighter = likelihood == "gaussian", transform, tighter
+        for name, value in {"noise": noise, "known_noise": known_noise, "transform": transform}.items():
+            if value is not None and not self.gaussian:
+                raise ValueError(f'`{name}` goes with likelihood="gaussian". Leave it out.')
+        binary = likelihood in ("bernoulli", Probit)
+        data, self.schema, self.observed = read_training(
+            X, y, task, tasks=tasks, num_tasks=getattr(kernel, "num_tasks", None), known_noise=known_noise, binary=binary
+        )
+        if transform and not holds(data.y > 0):
+            raise ValueError(f'`y` holds {float(data.y.min())}, but transform="log" needs positive values.')
+        self.data = replace(data, y=data.y.log()) if transform else data
+        self.scales = Scales(self.data, len(self.tasks), measured=self.gaussian)
+        self.defaults, self.sites = Defaults(self.scales, priors), Sites()
+        self.likelihood = Probit if binary else None if self.gaussian else _on_latent(likelihood, self.data.y)
+        rate = (self.scales.y_mean * self.scales.counts + 1) / (self.scales.counts + 2)
+        centre = self.scales.y_mean if self.gaussian else torch.special.ndtri(rate) if binary else None
+        self.mean = self.defaults.mean(mean, centre)
+        self.noise = self._noise(noise) if self.gaussian else None
+        self.chooses_kernel, self.restarts, self.origin = kernel is None and self.gaussian, True, object()
+        self.kernel = self.defaults.kernel(kernel or Matern52())
+        self.inducing = self._inducing(inducing)
+        self._build()
+
+    @property
+    def tasks(self) -> list[Any]:
+        return list(self.schema.tasks)
+
+    @property
+    def method(self) -> str:
+        if self.inducing is not None:
+            return f"{self.inducing.shape[0]} inducing inputs"
+        return "exact, Kronecker" if "Kronecker" in type(self.solver()).__name__ else "exact"
+
+    def _noise(self, noise: Any) -> Hyper:
+        if noise is None:
+            return self.defaults.noise()
+        allowed = constraints.nonnegative if isinstance(noise, Hyper) else constraints.positive
+        return hyper(noise, "noise", allowed, shape=(len(self.tasks),))
+
+    def _inducing(self, inducing: Any) -> Hyper | None:
+        if isinstance(inducing, str):
+            if inducing != "auto":
+                raise ValueError(f'`inducing` is {inducing!r}. Pass a count, the inputs, None or "auto".')
+            inducing = self._automatic_inducing()
+        if inducing is None:
+            if not self.gaussian:
+                raise ValueError('`inducing=None` is exact, which needs likelihood="gaussian". Pass a count or "auto".')
+            require_memory(self.solver())
+            return None
+        if isinstance(inducing, Integral | float):
+            Z = self.scales.inducing(require_count(inducing, "inducing"))
+        else:
+            given = inducing.value if isinstance(inducing, Hyper) else inducing
+            Z = read_inputs(given, "inducing", self.schema.columns, self.schema.width)
+        return Hyper(Z, Scaled(Z, self.scales.x_sd), fixed=isinstance(inducing, Hyper) or self.covered_by(Z))
+
+    def _automatic_inducing(self) -> int | None:
+        if not self.gaussian:
+            return 200
+        operations, size = self.solver().cost()
+        if operations <= AFFORDABLE and size <= MAX_EXACT_BYTES:
+            return None
+        # A collapsed step takes about N M² + T M³ operations.
+        limit = min((5e9 / len(self.data)) ** 0.5, (1e9 / len(self.tasks)) ** (1 / 3))
+        return 100 * max(2, min(5, round(limit / 100)))
+
+    def covered_by(self, Z: Tensor) -> bool:
+        """Whether Z holds every distinct input, where a sparse GP is exact and Z has nothing to learn."""
+        distinct = self.scales.distinct
+        return len(Z) >= len(distinct) and len(torch.cat([Z, distinct]).unique(dim=0)) == len(Z.unique(dim=0))
+
+    def _build(self) -> None:
+        self.gp: Any = GP("f", self.kernel, mean=self.mean)
+        self.joint: Any = self.gp
+        if self.inducing is not None:
+            self.gp, self.joint = SparseGP("f", self.kernel, self.inducing, mean=self.mean), None
+            if self.gaussian and CollapsedGP.fits(self.gp):
+                self.joint = CollapsedGP("f", self.kernel, self.inducing, mean=self.mean, tighter=self.tighter)
+
+    def changed(self, **attributes: Any) -> Self:
+        """A copy with another completed `kernel`, `noise` or `inducing`, or with some of the `data`."""
+        other = copy.copy(self)
+        vars(other).update(attributes, sites=Sites())
+        other._build()
+        return other
+
+    def marginal(self, process: Any = None) -> Marginal:
+        """The joint distribution of the training rows at the starting values. It leaves no trace in Pyro."""
+        with pyro.poutine.block(), pyro.get_param_store().scope(), torch.random.fork_rng(devices=[]), torch.no_grad():
+            return (process or self.joint).marginal(self.data.X, self.data.task, **self._noise_at(self.data))
+
+    def solver(self) -> Any:
+        """How an exact GP would treat the training rows, which says what it would cost."""
+        marginal = self.marginal(GP("f", self.kernel))
+        return marginal.process.solver(marginal.prior, marginal.rows)
+
+    def _noise_at(self, rows: Table, variance: Tensor | None = None) -> dict[str, Any]:
+        variance = self._task_noise() if variance is None else variance
+        if rows.known_noise is None:
+            return {"noise": variance, "by": "task"}
+        return {"noise": variance[..., rows.task] + rows.known_noise, "by": "row"}
+
+    def _task_noise(self) -> Tensor:
+        assert self.noise is not None
+        values = self.sites.read("noise", self.noise)
+        variance = values[0] if len(values) == 1 else torch.stack(list(values)).reshape(*plate_shape()[:1], -1)
+        return variance + NOISE_FLOOR * self.scales.y_sd.square()
+
+    def __call__(self, X: Any = None, task: Any = None, *, batch_size: int | None = None) -> None:
+        """The Pyro model: of the training data, or of y at new rows if `X` is given.
+
+        `batch_size` scores a random minibatch, for SVI with inducing inputs.
+        """
+        if X is None:
+            return self.run(self.data, batch_size=batch_size)
+        rows = self.schema.new_rows(X, task)[0]
+        if self.inducing is not None:
+            return self.run(rows)
+        noise = self._task_noise()
+        f = self.gp.condition(self.data.X, self.data.task, self.data.y, **self._noise_at(self.data, noise))
+        with pyro.plate("data", len(rows)):
+            pyro.sample("y", Gaussian(f(rows.X, rows.task), noise, by="task"))
+
+    def run(self, rows: Table, *, batch_size: int | None = None, joint: Any = None) -> None:
+        """The model of `rows`. With a `joint` process, such as the collapsed one, f is integrated out."""
+        if batch_size is not None and self.inducing is None:
+            raise ValueError("`batch_size` needs inducing inputs, and this model is exact. Pass, say, inducing=200.")
+        if joint or self.inducing is None:
+            pyro.sample("y", (joint or self.joint).marginal(rows.X, rows.task, **self._noise_at(rows)), obs=rows.y)
+            return
+        noise, f, size, batch = self._task_noise() if self.gaussian else None, self.gp(), len(rows), None
+        if batch_size is not None and require_count(batch_size, "batch_size") < size:
+            batch = self.scales.order[torch.randint(size, (batch_size,))]  # a plate would shuffle all N rows
+        with pyro.plate("data", size, subsample=batch) as batch:
+            rows = rows if len(batch) == size else rows[batch]
+            if self.likelihood is None:
+                given = self._noise_at(rows, noise)
+                pyro.sample("y", Gaussian(f(rows.X, rows.task), given["noise"], by=given["by"]), obs=rows.y)
+            else:
+                pyro.sample("y", self.likelihood(f(rows.X, rows.task)), obs=rows.y)
+
+    def __repr__(self) -> str:
+        return f"MultitaskGP({len(self.data):,} observed values, {len(self.tasks)} task(s), {self.method}, {self.kernel!r})"
+
+
+def _on_latent(likelihood: Callable[[Any], Any], y: Tensor) -> Callable[[Latent], Likelihood]:
+    """The user's likelihood as a function of latent values. It may be written for those, or for a tensor."""
+    try:
+        with pyro.poutine.block(), pyro.get_param_store().scope():
+            example = likelihood(y.new_zeros(1))
+    except NotLatent:
+        return likelihood
+    if not isinstance(example, torch.distributions.Distribution):
+        raise TypeError(f"`likelihood` must return a distribution, but returned a {type(example).__name__}.")
+    support: Any = example.support
+    if not holds(inside := support.check(y)):
+        raise ValueError(f"`y` holds {float(y[~inside][0])}, outside the likelihood's support, {support}. Recode it.")
+    return lambda f: Expected(likelihood, f)

@@ -1,0 +1,221 @@
+"""What `fit` and `sample` return."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..checks import require_count
+from ..likelihoods.expected import Likelihood
+from ..likelihoods.gaussian import Gaussian, LogGaussian
+from ..processes.exact import ExactFunction
+from ..processes.latent import LatentFunction
+from ..processes.marginal import Marginal
+from ..processes.sites import all_rows, distribution_at, unwrapped
+from ..processes.variational import Factor
+from .prediction import Prediction
+from .reports import arviz_data, summary_table
+from .state import copied
+from .training import Trained
+
+
+class Posterior:
+    """A snapshot of a fit, or of MCMC draws. Nothing that happens to the model afterwards changes it.
+
+    Attributes:
+        model: The model that was fitted.
+        draws: After `sample`, each sampled site's draws, (chains, draws, ...). Otherwise empty.
+        diverged: After `sample`, which draws followed a divergence, (chains, draws).
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        program: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        trained: Trained,
+        draws: dict[str, Tensor] | None = None,
+        diverged: Tensor | None = None,
+    ) -> None:
+        self.model, self.program, self.args, self.kwargs, self.trained = model, program, args, kwargs, trained
+        self.draws, self.diverged = draws or {}, diverged
+        self._last_function: tuple[Any, Any] = (None, None)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Puts the fitted values in Pyro's param store and in the model's modules, and takes them out afterwards."""
+        with self.trained.snapshot.restored():
+            yield
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self.restored(), all_rows(), torch.no_grad(), pyro.validation_enabled(False):
+            yield
+
+    def _at(self, draw: int | None) -> Callable[..., Any]:
+        """The model at one draw, counted across chains, or under the fitted guide."""
+        if draw is None or not self.draws:
+            return poutine.replay(self.program, self.trained.guide_trace)
+        return poutine.condition(self.program, {name: value.flatten(0, 1)[draw] for name, value in self.draws.items()})
+
+    @property
+    def _count(self) -> int:
+        return next(iter(self.draws.values())).shape[:2].numel() if self.draws else 1
+
+    @cached_property
+    def _fitted(self) -> tuple[float, dict[str, int], dict[str, Tensor]]:
+        """From one run on the training data: the objective, our likelihoods' sites, and the point estimates."""
+        with self._running():
+            trace = poutine.trace(self._at(None)).get_trace(*self.args, **self.kwargs)
+            guides = {name: site["infer"]["q"] for name, site in trace.nodes.items() if "q" in site.get("infer", ())}
+            corrections = {name.removesuffix("u") + "kl" for name in guides}
+            observed = [name for name in trace.observation_nodes if name not in corrections]
+            objective = trace.log_prob_sum(lambda name, _: name in observed) - sum(q.kl() for q in guides.values())
+            hidden = {f"{name}.mode" for name in trace.nodes}
+            for name, constraint in self.trained.snapshot.state["constraints"].items():
+                hidden |= {name, constraint.mean} if isinstance(constraint, Factor) else set()
+            values = {name: value.clone() for name, value in pyro.get_param_store().items() if name not in hidden}
+        points = {name: site["value"] for name, site in self.trained.guide_trace.iter_stochastic_nodes() if name not in guides}
+        sites = {name: unwrapped(trace.nodes[name]["fn"]) for name in observed}
+        sites = {name: isinstance(fn, Marginal) for name, fn in sites.items() if isinstance(fn, Likelihood | Marginal)}
+        return float(objective), sites, points | values
+
+    @property
+    def objective(self) -> float:
+        """The log marginal likelihood or its bound, on all rows and without priors, at the point estimate."""
+        return self._fitted[0]
+
+    @property
+    def values(self) -> dict[str, Tensor]:
+        """The point estimate of each hyperparameter, parameter and latent site, by name."""
+        return {name: value.clone() for name, value in self._fitted[2].items()}
+
+    @property
+    def held(self) -> list[str]:
+        """After `sample`, the names of what was learned first and then held."""
+        return [name for name in self._fitted[2] if name not in self.draws] if self.diverged is not None else []
+
+    def _site(self, site: str | None) -> str:
+        sites = list(self._fitted[1])
+        if site is None and len(sites) == 1:
+            return sites[0]
+        if site not in sites:
+            raise ValueError(f"`site` is {site!r}. Name one of the observed sites that have our likelihoods: {sites}.")
+        return str(site)
+
+    def _function(self, draw: int, site: str) -> LatentFunction:
+        """f at one draw, given the training data. The last one is kept, since a fit has only one."""
+        if self._last_function[0] != (draw, site):
+            fn, y = distribution_at(site, self._at(draw), self.args, self.kwargs)
+            if not isinstance(fn, Marginal) and len(fn.f.sources) > 1:
+                raise ValueError(f'`site` "{site}" adds several GPs, so it has no one f. Use `predict`.')
+            self._last_function = (draw, site), fn.condition(y) if isinstance(fn, Marginal) else fn.f.sources[0][1]
+        return self._last_function[1]
+
+    def function(self, draw: int = 0, site: str | None = None) -> LatentFunction:
+        """The GP's f at the fit or at one draw, as the primitives give it: it takes tensors and task numbers."""
+        site = self._site(site)
+        with self._running():
+            return self._function(draw, site)
+
+    def _component(self, site: str, args: Any, kwargs: Any, draw: int, use: Callable[[Likelihood], Any]) -> Any:
+        with self._running():
+            fn, _ = distribution_at(site, self._at(draw), args, kwargs)
+            if isinstance(fn, Marginal):
+                fn = Gaussian(self._function(draw, site)(fn.rows.X, fn.rows.task), fn.rows.noise, by="row")
+            return use(fn)
+
+    def predict(self, *args: Any, site: str | None = None, **kwargs: Any) -> Prediction:
+        """Runs the model on new arguments, and describes its observed `site` there."""
+        return Prediction(partial(self._component, self._site(site), copied(args), copied(kwargs)), self._count)
+
+    @property
+    def tasks(self) -> list[Any]:
+        """The tasks' labels, in the order that every result has them."""
+        return list(range(self.function().num_tasks))
+
+    def task_covariances(self, site: str | None = None) -> Tensor:
+        """The tasks' prior covariance at one input, averaged over training inputs, at each draw: (draws, T, T)."""
+        site, found = self._site(site), []
+        with self._running():
+            for draw in range(self._count):
+                fn, _ = distribution_at(site, self._at(draw), self.args, self.kwargs)
+                if isinstance(fn, Marginal):
+                    found.append(fn.prior.task_covariance(fn.rows.X))
+                else:
+                    _, f, X, _ = max(fn.f.sources, key=lambda source: source[1].num_tasks)
+                    found.append(f.single().prior.task_covariance(X))
+        return torch.stack(found)
+
+    def task_correlation(self, site: str | None = None) -> Tensor:
+        """The correlation of the tasks' latent functions, (T, T), averaged over any draws."""
+        B = self.task_covariances(site)
+        sd = B.diagonal(dim1=1, dim2=2).sqrt()
+        return (B / (sd[:, :, None] * sd[:, None])).mean(0)
+
+    def leave_one_out(self, site: str | None = None) -> Prediction:
+        """Each observed value predicted from all the others, in closed form, for an exact GP that was fitted."""
+        return Prediction(partial(self._left_out, self._site(site)), 1)
+
+    def _left_out(self, site: str, _draw: int, use: Callable[[Likelihood], Any]) -> Any:
+        if self.draws or not isinstance(f := self.function(site=site), ExactFunction):
+            raise ValueError("Leave-one-out has a closed form only for an exact GP after `fit`. Use inducing=None.")
+        return use(Gaussian(f.leave_one_out(), f.rows.noise, by="row"))
+
+    def summary(self) -> Any:
+        """A pandas table of the hyperparameters in the data's units, with their spread and diagnostics after `sample`."""
+        return summary_table(self)
+
+    def to_arviz(self, draws: int = 1000) -> Any:
+        """The posterior for ArviZ. A fit gives `draws` draws of each q(u), beside its point estimates."""
+        return arviz_data(self, draws)
+
+    def __repr__(self) -> str:
+        kind = f"{self._count} draws" if self.draws else f"objective {self.objective:.6g}"
+        return f"Posterior({kind}, of {self.model!r})"
+
+
+class TablePosterior(Posterior):
+    """The posterior of a `MultitaskGP`, in its data's labels and units."""
+
+    @property
+    def tasks(self) -> list[Any]:
+        return self.model.tasks
+
+    @property
+    def objective(self) -> float:
+        return super().objective - (float(self.model.data.y.sum()) if self.model.transform else 0.0)
+
+    def _in_units(self, component: Any, count: int, shape: tuple[int, ...] | None) -> Prediction:
+        def logged(draw: int, use: Callable[[Likelihood], Any]) -> Any:
+            return component(draw, lambda on_logs: use(LogGaussian(on_logs)))
+
+        return Prediction(logged if self.model.transform else component, count, shape, self.model.schema.outputs)
+
+    def predict(self, X: Any, task: Any = None, *, known_noise: Any = None) -> Prediction:  # type: ignore[override]
+        """y at new rows. `task` has a label for each row or one for all. Wide data needs none, and gets a column a task."""
+        rows, shape = self.model.schema.new_rows(X, task, known_noise)
+        return self._in_units(partial(self._component, "y", (rows,), {}), self._count, shape)
+
+    def leave_one_out(self, site: str | None = None) -> Prediction:
+        return self._in_units(partial(self._left_out, "y"), 1, None)
+
+    def draw_functions(self, count: int) -> Callable[..., Tensor]:
+        """Draws whole latent functions. The result maps (X, task) to (count, ...), and is differentiable in a tensor X."""
+        chosen = torch.randint(self._count, (require_count(count, "count"),)).sort().values
+        functions = [self.function(draw).draw_functions(1) for draw in chosen.tolist()]
+        functions = [functions[i] for i in torch.randperm(count)]
+
+        def evaluate(X: Any, task: Any = None) -> Tensor:
+            rows, shape = self.model.schema.new_rows(X, task)
+            if isinstance(X, Tensor):  # keep its graph
+                X = X.reshape(len(X), -1).repeat_interleave(len(rows) // len(X), 0)
+            return torch.cat([f(X if isinstance(X, Tensor) else rows.X, rows.task) for f in functions]).reshape(count, *shape)
+
+        return evaluate

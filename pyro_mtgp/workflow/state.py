@@ -1,0 +1,68 @@
+"""Keeping a fit apart from Pyro's param store, torch's random state and the user's own modules."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..checks import require_count
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Random numbers from `seed`, with the caller's own stream left where it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(require_count(seed, "seed", least=0))
+        yield
+
+
+@contextmanager
+def holding(values: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Puts copies of `values` in their tensors for a while. A module keeps its own tensors, so a scope cannot."""
+    before = [(p, p.data, p.grad) for p in values]
+    try:
+        for p, value in values.items():
+            p.data, p.grad = value.clone(), None
+        yield
+    finally:
+        for p, data, grad in before:
+            p.data, p.grad = data, grad
+
+
+class Snapshot:
+    """The parameters in the store, and their values, at one moment."""
+
+    def __init__(self) -> None:
+        self.state = pyro.get_param_store().get_state()
+        self.values = {p: p.detach().clone() for p in self.state["params"].values()}
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """A store of its own, with these values in it. Whatever changes them meanwhile is undone."""
+        state = {key: dict(part) for key, part in self.state.items()}
+        with poutine.block(), pyro.get_param_store().scope(state), holding(self.values):
+            yield
+
+
+def first_run(model: Callable[[], Any], guide: Callable[[], Any]) -> tuple[Any, Snapshot]:
+    """Runs the model under its guide in an empty store, which checks the data and makes every parameter."""
+    with poutine.block(), pyro.get_param_store().scope(), torch.no_grad():
+        trace = poutine.trace(poutine.replay(model, poutine.trace(guide).get_trace())).get_trace()
+        for site in trace.nodes.values():
+            if site["type"] == "sample" and hasattr(site["fn"], "observed") and site["is_observed"]:
+                site["fn"].observed(site["value"])
+        return trace, Snapshot()
+
+
+def copied(arguments: Any) -> Any:
+    """A model's arguments with every array copied, so that a later edit of the user's cannot reach a posterior."""
+
+    def copy(x: Any) -> Any:
+        return x.clone() if isinstance(x, Tensor) and not x.requires_grad else x.copy() if isinstance(x, np.ndarray) else x
+
+    return {k: copy(v) for k, v in arguments.items()} if isinstance(arguments, dict) else tuple(map(copy, arguments))

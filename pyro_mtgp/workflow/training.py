@@ -1,0 +1,100 @@
+"""One fit of a model that takes no arguments."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.poutine.util import prune_subsample_sites
+from torch import Tensor
+
+from ..inference.guides import AutoSVGP
+from ..inference.natural import split_parameters
+from ..kernels.inputs import Periodic, Stationary
+from ..processes.marginal import Marginal
+from ..processes.sites import all_rows
+from .optimise import Loss, Report, assign, copy_of, quasi_newton, stochastic
+from .scales import spread
+from .state import Snapshot, first_run
+
+RESTART_BUDGET = 1e11
+"""Operations in one gradient, above which a fit keeps to its first start."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    snapshot: Snapshot
+    guide_trace: Any
+    """The fitted guide, run once: every point estimate and every q(u)."""
+    loss: float
+    converged: bool
+
+
+def train(
+    model: Callable[[], Any],
+    steps: int,
+    report: Report,
+    coupled: bool | None = None,
+    restarts: bool = True,
+    tolerance: float = 1e-6,
+) -> Trained:
+    guide = AutoSVGP(model, coupled)
+    trace, start = first_run(model, guide)
+    observed = [site for site in trace.nodes.values() if site["type"] == "sample" and site["is_observed"]]
+    rows = round(sum(site["value"].numel() * float(torch.as_tensor(site["scale"]).mean()) for site in observed))
+    if rows == 0:
+        raise ValueError("`model` observes nothing. Pass its data after it, as in fit(model, X, task, y).")
+    with start.restored(), pyro.validation_enabled(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Encountered NaN")  # in a trial step, which is then shortened
+        loss = Loss(model, guide, rows)
+        deterministic = loss.is_deterministic()
+        loss()
+        # Blocks of q(u) that share rows settle too slowly to do so at every step.
+        if deterministic and all(overlap == 1 for _, _, overlap in split_parameters(loss.params)[0]):
+            marginals = [site["fn"] for site in observed if isinstance(site["fn"], Marginal)]
+            if restarts and marginals and sum(m.cost for m in marginals) < RESTART_BUDGET:
+                _best_start(loss, marginals, min(steps, 20), report)
+            value, converged = quasi_newton(loss, steps, report, tolerance)
+        else:
+            value, converged = stochastic(loss, steps, report, 0.5 if deterministic else 0.2)
+        if math.isinf(value):
+            raise ValueError("`model` has no finite loss or gradient at its start. Check its starting values and priors.")
+        snapshot = Snapshot()
+    with snapshot.restored(), torch.no_grad(), all_rows():
+        return Trained(snapshot, prune_subsample_sites(poutine.trace(guide).get_trace()), value, converged)
+
+
+def _lengthscales(marginals: list[Marginal]) -> list[tuple[Tensor, Tensor]]:
+    """Each lengthscale that the fit can move, as its logarithm in the store, with that of its inputs' spread."""
+    store, found = dict(pyro.get_param_store().named_parameters()), []
+    for marginal in marginals:
+        process, X = marginal.process, marginal.rows.X
+        for path, owner, key in process.recipes(X.shape[1])["kernel."].walk(f"{process.name}.kernel."):
+            p = store.get(path, store.get(f"{path}.mode"))
+            if key == "lengthscale" and isinstance(owner, Stationary) and not isinstance(owner, Periodic) and p is not None:
+                sd = spread(owner.select(X))
+                found.append((p, (sd * len(sd) ** 0.5 if p.numel() > 1 else sd.norm()).log().expand_as(p)))
+    return found
+
+
+def _best_start(loss: Loss, marginals: list[Marginal], steps: int, report: Report) -> None:
+    """Takes a few steps from the given start and from three lengthscales set by the data, and keeps the best.
+
+    The usual poor optimum is a lengthscale that is too long, with the signal put down to noise.
+    """
+    given, lengthscales, results = copy_of(loss.params), _lengthscales(marginals), []
+    for shorter in (None, 1, 6, 36) if lengthscales else ():
+        assign(loss.params, given)
+        if shorter:
+            params = [p for p, _ in lengthscales]
+            values = [unit - math.log(shorter * 3 ** (i % 3)) for i, (_, unit) in enumerate(lengthscales)]
+            if all(map(torch.allclose, params, values)):
+                continue
+            assign(params, values)
+        results.append((quasi_newton(loss, steps, report)[0], copy_of(loss.params)))
+    if results:
+        assign(loss.params, min(results, key=lambda result: result[0])[1])
