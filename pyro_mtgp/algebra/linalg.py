@@ -156,10 +156,11 @@ class _Congruence(torch.autograd.Function):
         L, S, LS = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative needs the product's own graph
             LS = L.mT @ S
-        grad_L = 2 * LS.flatten(0, -2).T @ grad.flatten(0, -2) if ctx.needs_input_grad[0] else None
-        return grad_L, lower_product(L, lower_product(L, grad).mT)
+        grad = grad + grad.mT
+        grad_L = LS.flatten(0, -2).T @ grad.flatten(0, -2) if ctx.needs_input_grad[0] else None
+        return grad_L, lower_product(L, lower_product(L, grad).mT).mul_(0.5)
 
 
 def congruence(L: Tensor, S: Tensor) -> Tensor:
-    """LᵀSL for lower-triangular L, (n, n), and symmetric S, (..., n, n). Its gradient must be symmetric."""
+    """LᵀSL for lower-triangular L, (n, n), and symmetric S, (..., n, n)."""
     return _Congruence.apply(L, S)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_tensor, require_count
-from ..likelihoods.expected import Likelihood
+from ..likelihoods.expected import Expected, Likelihood
 from ..likelihoods.gaussian import Gaussian, LogGaussian
 from .state import seeded
 
@@ -36,7 +36,7 @@ class Prediction:
     def _apply(self, i: int, use: Callable[[Any], Any]) -> Any:
         """A user's function may read parameters, and so must run with the fitted ones in place."""
         with torch.no_grad():
-            return self._component(i, use) if hasattr(self._parts[i], "fn") else use(self._parts[i])
+            return self._component(i, use) if isinstance(self._parts[i], Expected) else use(self._parts[i])
 
     def _average(self, use: Callable[[Any], Tensor]) -> Tensor:
         return sum(self._apply(i, use) for i in range(len(self._parts))) / len(self._parts)
@@ -97,7 +97,7 @@ class Prediction:
         """Exact where the likelihood has a closed form, and otherwise from 2,000 repeatable draws."""
         if not 0 < probability < 1:
             raise ValueError(f"`probability` must lie between 0 and 1, but is {probability!r}.")
-        if not hasattr(self._parts[0], "icdf"):
+        if isinstance(self._parts[0], Expected):
             return self._shaped(self._sorted_draws[math.ceil(probability * len(self._sorted_draws)) - 1])
         low, high = self._parts[0].f.mean.new_tensor([math.inf, -math.inf])
         for part in self._parts:

@@ -95,7 +95,9 @@ def _frozen() -> Iterator[None]:
     try:
         for p in params:
             p.requires_grad_(False)
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* was not registered in the param store")
+            yield
     finally:
         for p in params:
             p.requires_grad_(True)
