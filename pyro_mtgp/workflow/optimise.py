@@ -86,11 +86,11 @@ def _settle(loss: Loss, pairs: list[Any], tolerance: float) -> float:
     return value
 
 
-def quasi_newton(loss: Loss, steps: int, report: Report, tolerance: float = 1e-6) -> tuple[float, bool]:
+def quasi_newton(loss: Loss, steps: int, report: Report, tolerance: float) -> tuple[float, bool]:
     """L-BFGS, until ten steps gain less than `tolerance` a row. Returns the least loss and whether that happened."""
     best, best_params = loss(), copy_of(loss.params)
     pairs, others = split_parameters(loss.params)
-    enough, last = tolerance * max(loss.rows, 1000), None
+    enough, last = tolerance * max(loss.rows, 100), None
 
     def closure() -> float:
         nonlocal best, best_params, last

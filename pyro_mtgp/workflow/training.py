@@ -40,7 +40,7 @@ def train(
     report: Report,
     coupled: bool | None = None,
     restarts: bool = True,
-    tolerance: float = 1e-6,
+    tolerance: float = 1e-5,
 ) -> Trained:
     guide = AutoSVGP(model, coupled)
     trace, start = first_run(model, guide)
@@ -95,6 +95,6 @@ def _best_start(loss: Loss, marginals: list[Marginal], steps: int, report: Repor
             if all(map(torch.allclose, params, values)):
                 continue
             assign(params, values)
-        results.append((quasi_newton(loss, steps, report)[0], copy_of(loss.params)))
+        results.append((quasi_newton(loss, steps, report, 1e-4)[0], copy_of(loss.params)))
     if results:
         assign(loss.params, min(results, key=lambda result: result[0])[1])
