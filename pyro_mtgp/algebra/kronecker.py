@@ -14,12 +14,12 @@ from torch import Tensor
 from .deferred import Pullback, deferred
 from .dense import NOISE_TOO_SMALL
 from .grouped import members
-from .linalg import OVERFLOW, half_log_det, lower_product, not_positive_definite, whitener
+from .linalg import OVERFLOW, add_symmetric_product, half_log_det, lower_product, not_positive_definite, whitener
 from .quadrature import LOG_2PI
 
 
 def _spectrum(K: Tensor) -> tuple[Tensor, Tensor]:
-    if not K.isfinite().all():
+    if not K.sum().isfinite():
         raise not_positive_definite("the covariance of y", OVERFLOW)
     values, vectors = torch.linalg.eigh(K)
     if values[0] < -1e-8 * values[-1]:
@@ -87,7 +87,7 @@ class Kronecker:
         """The gradients of log det C_oo in B and in K. No gap between eigenvalues is assumed."""
         across, along = self.D @ self.gamma, self.lam @ self.D
         if len(self.tasks) == 0:
-            return (self.U * across) @ self.U.T, (self.V * along) @ self.V.T
+            return (self.U * across) @ self.U.T, add_symmetric_product(self.V.new_zeros(self.V.shape), self.V.T, (self.V * along).T)
         H = self.Wm.T @ self.Wm
         across, along = across.diag() - self._missing_across(H), along.diag() - self._missing_along(H)
         return self.U @ across @ self.U.T, self.V @ along @ self.V.T

@@ -69,9 +69,14 @@ def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
 
 def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
     """total += AᵀB for A and B of shape (N, n), where both sides are known to be symmetric."""
-    h = len(total) // 2
-    if h < _LEAF or torch.is_grad_enabled():
+    h, even = len(total) // 16 * 8, len(A) // 2 * 2
+    if torch.is_grad_enabled() or len(A) * len(total) < 50_000:
         return total.addmm_(A.T, B)
+    if h < 64:
+        # BLAS shares a small result badly between threads, so give them half of the rows each.
+        halves = A[:even].unflatten(0, (2, -1)).mT @ B[:even].unflatten(0, (2, -1))
+        total.add_(halves.sum(0))
+        return total.addr_(A[-1], B[-1]) if even < len(A) else total
     # torch has no syrk. Mirroring a corner at each level saves up to half of the work.
     add_symmetric_product(total[:h, :h], A[:, :h], B[:, :h])
     add_symmetric_product(total[h:, h:], A[:, h:], B[:, h:])

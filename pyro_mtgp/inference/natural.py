@@ -58,9 +58,9 @@ class NaturalGradient(PyroOptim):
         change, new_L = natural_step(L, m.grad, L.grad, self.lr)
         # Blocks move at once, and each would make up the whole residual of the rows that they share.
         change = change / max(1.0, self.lr * overlap / 1.5) if overlap > 1 else change
-        self._last[L] = (change, L.clone(), float((m.grad * change).sum()))
+        self._last[L] = (change, L.data, float((m.grad * change).sum()))
         m.add_(change)
-        L.copy_(new_L)
+        L.data = new_L
 
     def _step_others(self, params: list[Tensor]) -> None:
         if not params or not self.adam_lr:

@@ -90,8 +90,11 @@ class DenseSolver(Solver):
 
 
 def _across(B: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """B[rows][:, columns] for rows in order of task. Most panels lie in one task, and get one row to broadcast."""
-    return B.index_select(0, rows[:1] if rows[0] == rows[-1] else rows).index_select(1, columns)
+    """B[rows][:, columns] for rows in order of task. A panel that lies in one task gets one row, to broadcast."""
+    if rows[0] == rows[-1]:
+        return B.index_select(0, rows[:1]).index_select(1, columns)
+    first = int(rows[0])
+    return B[first : int(rows[-1]) + 1].index_select(1, columns).index_select(0, rows - first)
 
 
 @dataclass(frozen=True, eq=False)

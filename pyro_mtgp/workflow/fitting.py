@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from ..checks import require_count
 from .model import MultitaskGP
 from .posterior import Posterior, TablePosterior
-from .search import choose_kernel
+from .search import choose_kernel, warm_start
 from .state import copied, seeded
 from .training import train
 
@@ -58,9 +58,8 @@ def fit(
 
         if isinstance(model, MultitaskGP):
             batch_size = _batch_size(model, batch_size)
-            if model.chooses_kernel:
-                bar.set_description("choosing a kernel")
-                model = choose_kernel(model, report)
+            bar.set_description("choosing a kernel" if model.chooses_kernel else "starting")
+            model = choose_kernel(model, report) if model.chooses_kernel else warm_start(model, report)
             bar.set_description(f"fit ({model.method}{f', batches of {batch_size}' if batch_size else ''})")
             # With Gaussian noise and all rows the optimal q(u) is known, so the fit need not search for it.
             program = partial(model.run, joint=None if batch_size else model.joint)

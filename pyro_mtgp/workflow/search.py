@@ -4,6 +4,7 @@ The search is greedy: the roughness of one term, then its rank, then the same fo
 different lengthscales. A larger kernel must gain a nat for each parameter that it adds (Akaike's criterion).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -68,20 +69,47 @@ def _started(hyper: Hyper, value: Tensor | None) -> Hyper:
     return replace(hyper, value=W)
 
 
+def _sampled(model: MultitaskGP, cost: Callable[[MultitaskGP], float]) -> MultitaskGP:
+    """`model` on as many of its rows as the budget allows."""
+    sample = model
+    while (operations := cost(sample)) > BUDGET and (count := len(sample.data)) > 1000:
+        count = max(1000, int(count * max(0.3, min(0.9, (BUDGET / operations) ** (1 / 3)))))
+        sample = model.changed(data=model.data[model.scales.order[:count]])
+    return sample
+
+
+def _rough_fit(model: MultitaskGP, report: Report, restarts: bool) -> Posterior:
+    program = partial(model.run, model.data, joint=model.joint)
+    return Posterior(model, program, (), {}, train(program, 60, report, restarts=restarts, tolerance=1e-4))
+
+
+def _holding_inducing(model: MultitaskGP) -> MultitaskGP:
+    return model.changed(inducing=model.inducing and replace(model.inducing, fixed=True))
+
+
+def warm_start(model: MultitaskGP, report: Report) -> MultitaskGP:
+    """A large `model` with a kernel of the user's, starting from the best of several fits to a sample of its rows."""
+    if model.joint is None or model.marginal().cost <= 3 * BUDGET:
+        return model
+    sample = _sampled(_holding_inducing(model), lambda sample: sample.marginal().cost)
+    if sample.marginal().cost > 5 * BUDGET:
+        return model.changed(restarts=False)
+    values, kernel = _rough_fit(sample, report, restarts=True).values, model.kernel.sized(model.schema.width)
+    for path, owner, name in kernel.walk("f.kernel."):  # `sized` made a fresh copy
+        owner.hypers[name] = _started(owner.hypers[name], values.get(path))
+    assert model.noise is not None
+    return model.changed(kernel=kernel, noise=_started(model.noise, values.get("noise")), restarts=False)
+
+
 class _Search:
     """Fits candidates to as many of the rows as the budget allows one like `typical`."""
 
     def __init__(self, model: MultitaskGP, typical: _Candidate, report: Report) -> None:
-        self.model, self.report, self.cost = model, report, typical.cost(model)
-        while self.cost > BUDGET and (count := len(self.model.data)) > 1000:
-            rows = model.scales.order[: max(1000, int(count * max(0.3, min(0.9, (BUDGET / self.cost) ** (1 / 3)))))]
-            self.model = model.changed(data=model.data[rows])
-            self.cost = typical.cost(self.model)
+        self.model, self.report = _sampled(model, typical.cost), report
+        self.cost = typical.cost(self.model)
 
     def fitted(self, candidate: _Candidate, restarts: bool = False) -> _Candidate:
-        model = candidate.build(self.model)
-        program = partial(model.run, model.data, joint=model.joint)
-        posterior = Posterior(model, program, (), {}, train(program, 60, self.report, restarts=restarts, tolerance=1e-4))
+        posterior = _rough_fit(candidate.build(self.model), self.report, restarts)
         starts: tuple[dict[str, Tensor], ...] = tuple({} for _ in candidate.ranks)
         for name, value in posterior.values.items():
             if name.startswith("f.kernel."):
@@ -114,11 +142,9 @@ class _Search:
 
 def choose_kernel(model: MultitaskGP, report: Report) -> MultitaskGP:
     """`model` with the kernel that its data favours, starting where the search ended."""
-    best, trial = _Candidate(Matern32, (1,), ({},)), model
-    if model.inducing is not None:
-        trial = model.changed(inducing=replace(model.inducing, fixed=True))
-        if model.covered_by(model.inducing.value):  # then the exact GP is the same model, and may be cheaper
-            trial = min(trial, model.changed(inducing=None), key=best.cost)
+    best, trial = _Candidate(Matern32, (1,), ({},)), _holding_inducing(model)
+    if model.inducing is not None and model.covered_by(model.inducing.value):
+        trial = min(trial, model.changed(inducing=None), key=best.cost)  # the same model, and it may be cheaper
     if (search := _Search(trial, best, report)).cost > 25 * BUDGET:
         return model.changed(chooses_kernel=False)
     best = search.rank(search.roughness(search.fitted(best, restarts=True)))
