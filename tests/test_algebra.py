@@ -31,13 +31,15 @@ def test_radial_adjoint(family, lengthscale):
 
 
 @pytest.mark.parametrize("groups", [1, 3])
-def test_quadratic_adjoint(groups):
+def test_moments_adjoint(groups):
     group = torch.tensor([2, 0, 0, 2, 2])
-    both_orders(lambda A, P: grouped.quadratic(A, P + P.mT, group), random(5, 4), random(groups, 4, 4))
+    both_orders(lambda A, w, P: grouped.moments(A, w, P + P.mT, group), random(5, 4), random(groups, 4), random(groups, 4, 4))
 
 
 def test_factor_adjoints():
     both_orders(lambda A: linalg.whitener(spd(A), "K", ""), random(2, 4, 4))
+    both_orders(lambda A: linalg.whitener(spd(A), "K", "", jitter=0.1), random(4, 4))
+    both_orders(lambda L: linalg.outer(L.tril(), lower=True), random(1, 4, 4))
     both_orders(linalg.outer, random(2, 3, 5), random(2, 3))
     both_orders(lambda L, S: spd(linalg.congruence(L.tril(), S + S.mT)), random(4, 4), random(3, 4, 4))
 

@@ -16,6 +16,11 @@ def row_dot(A: Tensor, B: Tensor) -> Tensor:
     return (A[:, None] @ B[..., None]).view(-1)
 
 
+def joined(parts: list[Tensor]) -> Tensor:
+    """Matrices side by side, with no copy of a single one."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
 def distinct_rows(X: Tensor) -> tuple[Tensor, Tensor]:
     """One index for each distinct row of X, in lexicographic order, and each row's place among those."""
     order = torch.arange(len(X), device=X.device)
@@ -53,26 +58,30 @@ def add_grouped_gram(total: Tensor, A: Tensor, weight: Tensor, group: Tensor) ->
     return total
 
 
-class _Quadratic(torch.autograd.Function):
+class _Moments(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, A: Tensor, P: Tensor, group: Tensor) -> Tensor:
+    def forward(ctx: Any, A: Tensor, weights: Tensor, P: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:
         AP = grouped_product(A, P, group)
-        ctx.save_for_backward(A, P, group, AP)
-        return row_dot(AP, A)
+        ctx.save_for_backward(A, weights, P, group, AP)
+        return A @ weights[0] if len(P) == 1 else row_dot(A, weights[group]), row_dot(AP, A)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        A, P, group, AP = ctx.saved_tensors
+    def backward(ctx: Any, linear: Tensor, quadratic: Tensor) -> tuple[Tensor | None, ...]:
+        A, weights, P, group, AP = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative needs the product's own graph
             AP = grouped_product(A, P, group)
-        grad_A = AP * (2 * grad[:, None]) if ctx.needs_input_grad[0] else None
-        grad_P = add_grouped_gram(P.new_zeros(P.shape), A, grad, group) if ctx.needs_input_grad[1] else None
-        return grad_A, grad_P, None
+        grad_A = grad_P = None
+        if ctx.needs_input_grad[0]:
+            grad_A = (AP * (2 * quadratic[:, None])).addcmul_(linear[:, None], weights if len(P) == 1 else weights[group])
+        if ctx.needs_input_grad[2]:
+            grad_P = add_grouped_gram(P.new_zeros(P.shape), A, quadratic, group)
+        grad_weights = linear[None] @ A if len(P) == 1 else torch.zeros_like(weights).index_add(0, group, A * linear[:, None])
+        return grad_A, grad_weights, grad_P, None
 
 
-def quadratic(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
-    """Aᵢ P[groupᵢ] Aᵢᵀ, (N,), for symmetric P. One matrix in P serves every group.
+def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:
+    """Aᵢ · weights[groupᵢ] and Aᵢ P[groupᵢ] Aᵢᵀ, each (N,), for weights (G, n) and symmetric P (G, n, n).
 
-    The value and its adjoint take one large product each.
+    With G = 1, that one serves every group. The values and their adjoint take one large product each.
     """
-    return _Quadratic.apply(A, P, group)
+    return _Moments.apply(A, weights, P, group)

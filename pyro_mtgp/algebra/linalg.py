@@ -47,14 +47,13 @@ def half_log_det(L: Tensor) -> Tensor:
 
 def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     """LB or LᵀB for lower-triangular L. With no gradient to record, it skips L's zero corner."""
-    h = L.shape[-1] // 2
-    if h < _LEAF or torch.is_grad_enabled() or L.shape[:-2].numel() * B.shape[:-2].numel() > 1:
+    if torch.is_grad_enabled() or L.shape[:-2].numel() * B.shape[:-2].numel() > 1:
         return (L.mT if transpose else L) @ B
     product = B.new_empty(max(L.shape[:-2], B.shape[:-2], key=len) + B.shape[-2:])
 
     def fill(L: Tensor, B: Tensor, out: Tensor) -> None:
-        h = len(L) // 2
-        if h < _LEAF:
+        h = len(L) // 16 * 8
+        if h < 96:
             torch.mm(L.T if transpose else L, B, out=out)
         elif transpose:
             torch.mm(L[:, :h].T, B, out=out[:h])
@@ -63,24 +62,24 @@ def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
             fill(L[:h, :h], B[:h], out[:h])
             torch.mm(L[h:], B, out=out[h:])
 
-    fill(*(x.reshape(x.shape[-2:]) for x in (L, B, product)))
+    fill(*(x if x.dim() == 2 else x[0] for x in (L, B, product)))
     return product
 
 
 def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
     """total += AᵀB for A and B of shape (N, n), where both sides are known to be symmetric."""
-    h, even = len(total) // 16 * 8, len(A) // 2 * 2
     if torch.is_grad_enabled() or len(A) * len(total) < 50_000:
         return total.addmm_(A.T, B)
-    if h < 64:
-        # BLAS shares a small result badly between threads, so give them half of the rows each.
-        halves = A[:even].unflatten(0, (2, -1)).mT @ B[:even].unflatten(0, (2, -1))
-        total.add_(halves.sum(0))
-        return total.addr_(A[-1], B[-1]) if even < len(A) else total
-    # torch has no syrk. Mirroring a corner at each level saves up to half of the work.
-    add_symmetric_product(total[:h, :h], A[:, :h], B[:, :h])
-    add_symmetric_product(total[h:, h:], A[:, h:], B[:, h:])
-    total[:h, h:] = total[h:, :h].addmm_(A[:, h:].T, B[:, :h]).T
+    if len(A) % 2:
+        total.addr_(A[-1], B[-1])
+    # BLAS shares a small result badly between threads, so the rows go as a batch of two halves.
+    left, right = (x[: len(A) // 2 * 2].unflatten(0, (2, -1)) for x in (A, B))
+    # torch has no syrk. Finding the lower triangle in strips, and mirroring it, saves up to half of the work.
+    n, strips = len(total), min(6, max(1, round(len(total) / 112)))
+    for start in range(0, n, width := -(-n // strips // 8) * 8 or 8):
+        stop = min(n, start + width)
+        total[start:stop, :stop] += (left[..., start:stop].mT @ right[..., :stop]).sum(0)
+        total[:start, start:stop] = total[start:stop, :start].T
     return total
 
 
@@ -105,48 +104,59 @@ def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
         torch.neg(lower_product(second, lower_product(first, corner, True).mT), out=inverse[..., h:, :h])
         return failures
 
+    if K.dim() == 3 and len(K) == 1:
+        return inverse, fill(K[0], inverse[0])[None] > 0
     return inverse, fill(K, inverse) > 0
 
 
 class _Whitener(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, K: Tensor, what: str, cause: str) -> Tensor:
-        inverse, failed = try_whitener(K)
+    def forward(ctx: Any, K: Tensor, what: str, cause: str, jitter: float) -> Tensor:
+        ctx.share = jitter / max(1, K.shape[-1])
+        inverse, failed = try_whitener(add_diagonal(K, ctx.share * K.trace() + 1e-100) if jitter else K)
         if failed.any():
             raise not_positive_definite(what, cause if K.isfinite().all() else OVERFLOW)
         ctx.save_for_backward(inverse)
         return inverse
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (inverse,) = ctx.saved_tensors
         upper = lower_product(inverse, grad.mT)
         middle = (upper.triu() + upper.triu(1).mT).mul_(-0.5)
-        return lower_product(inverse, lower_product(inverse, middle, True).mT, True), None, None
+        grad_K = lower_product(inverse, lower_product(inverse, middle, True).mT, True)
+        if ctx.share:
+            grad_K.diagonal().add_(ctx.share * grad_K.trace())
+        return grad_K, None, None, None
 
 
-def whitener(K: Tensor, what: str, cause: str) -> Tensor:
-    """L⁻¹, where LLᵀ = K, (..., n, n), or an error that names the matrix and the likely cause."""
-    return _Whitener.apply(K, what, cause)
+def whitener(K: Tensor, what: str, cause: str, jitter: float = 0.0) -> Tensor:
+    """L⁻¹, where LLᵀ = K, (n, n) or (G, n, n), or an error that names the matrix and the likely cause.
+
+    `jitter` times the mean of a single matrix's diagonal is first added to that diagonal.
+    """
+    return _Whitener.apply(K, what, cause, jitter)
 
 
 class _Outer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, C: Tensor, shift: Tensor | float) -> Tensor:
+    def forward(ctx: Any, C: Tensor, shift: Tensor | float, lower: bool) -> Tensor:
+        ctx.lower = lower
         ctx.save_for_backward(C)
-        S = C @ C.mT
+        S = lower_product(C, C.mT) if lower else C @ C.mT
         S.diagonal(dim1=-2, dim2=-1).add_(shift)
         return S
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (C,), both = ctx.saved_tensors, grad + grad.mT
         grad_shift = grad.diagonal(dim1=-2, dim2=-1) if ctx.needs_input_grad[1] else None
-        return (grad + grad.mT) @ ctx.saved_tensors[0], grad_shift
+        return lower_product(C, both, True).mT if ctx.lower else both @ C, grad_shift, None
 
 
-def outer(C: Tensor, shift: Tensor | float = 0.0) -> Tensor:
-    """CCᵀ + diag(shift), with one product in its adjoint where autograd makes two."""
-    return _Outer.apply(C, shift)
+def outer(C: Tensor, shift: Tensor | float = 0.0, lower: bool = False) -> Tensor:
+    """CCᵀ + diag(shift), with one product in its adjoint where autograd makes two. C may be `lower` triangular."""
+    return _Outer.apply(C, shift, lower)
 
 
 class _Congruence(torch.autograd.Function):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..algebra.grouped import joined
 from ..algebra.linalg import block_diagonal
 from ..algebra.quadrature import LOG_2PI
 from ..algebra.summary import summarise
@@ -71,7 +72,7 @@ class CollapsedGP(InducedProcess, JointProcess):
 
             def phi(X: Tensor) -> Tensor:
                 parts = [k.covariance(X, Z) @ early[q].T if early else k.covariance(X, Z) for q, k in enumerate(kernels)]
-                return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+                return joined(parts)
 
             return phi
 

@@ -13,11 +13,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..algebra.grouped import quadratic, row_dot
-from ..algebra.linalg import add_diagonal, block_diagonal, congruence, solve_lower, whitener
+from ..algebra.grouped import joined, moments, row_dot
+from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener
 from ..kernels.tasks import Term
 from .latent import blocks
 from .prior import Prior, pick, total
+
+Block = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Maps some rows' X and task to their mean, and to the change in their variance from the prior's."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,22 @@ class Excess:
         """The same, for features k(X, Z) in place of A."""
         return replace(self, matrix=congruence(block_diagonal([whiteners[q] for q in self.terms]), self.matrix))
 
-    def variance(self, features: Sequence[Tensor], task: Tensor) -> Tensor:
-        """What it adds to each row's variance, (N,), given each term's features, (N, M)."""
+    def weights(self, terms: list[Term], v: Sequence[Tensor]) -> Tensor:
+        """The slots' means, (T, kM) or (1, kM), from each term's, (J_q, M)."""
+        if self.loadings is None:
+            return joined([terms[q].mix(v[q]) for q in self.terms])
+        return joined([v[q].reshape(1, -1) for q in sorted(set(self.terms))])
+
+    def moments(self, features: Sequence[Tensor], weights: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+        """What these terms add to each row's mean and variance, (N,), given each term's features, (N, M)."""
         slots = [features[q] for q in self.terms]
         if self.loadings is not None:
-            weights = self.loadings.index_select(0, task)
+            loadings = self.loadings.index_select(0, task).unbind(1)
             if len(slots) == 1:
-                return weights[:, 0].square() * quadratic(slots[0], self.matrix, task)
-            slots = [A * w[:, None] for A, w in zip(slots, weights.T, strict=True)]
-        return quadratic(slots[0] if len(slots) == 1 else torch.cat(slots, 1), self.matrix, task)
+                mean, variance = moments(slots[0], weights, self.matrix, task)
+                return loadings[0] * mean, loadings[0].square() * variance
+            slots = [A * w[:, None] for A, w in zip(slots, loadings, strict=True)]
+        return moments(joined(slots), weights, self.matrix, task)
 
 
 def prior_diagonal(terms: list[Term], M: int) -> Tensor:
@@ -69,8 +79,8 @@ class Belief(Protocol):
 def factorise(prior: Prior, jitter: float) -> list[Tensor]:
     """Lz⁻¹ for each term, (M, M). The jitter is a share of the prior variance, so it is smooth and has no units."""
     cause = "The kernel may not be positive definite. If it is, raise `jitter`."
-    Kzz = [term.kernel.covariance(prior.Z, prior.Z) for term in prior.terms]
-    return [whitener(add_diagonal(K, jitter / len(K) * K.trace() + 1e-100), "k(Z, Z)", cause) for K in Kzz]
+    Z, kernels = prior.Z, [term.kernel for term in prior.terms]
+    return [whitener(k.covariance(Z, Z), "k(Z, Z)", cause, jitter) for k in kernels]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,24 +106,36 @@ class Conditional:
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, (..., N), and variance, (N,), of f at each row."""
-        terms, excess, v = self.prior.terms, self._excess, self.split(self.v)
+        block, width = self._given_v() if self.q is None else self._given_q(len(X))
+        mean, change = blocks(block, X, task, len(self.prior.Z) * len(self.whiteners) + width)
+        return self.prior.mean(X, task) + mean, self.prior.variance(X, task) + change
+
+    def _given_v(self) -> tuple[Block, int]:
+        terms = self.prior.terms
+        weights = [term.mix(part) for term, part in zip(terms, self.split(self.v), strict=True)]
+
+        def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+            features = self.features(X)
+            explained = [t.task_variance[task] * row_dot(A, A) for t, A in zip(terms, features, strict=True)]
+            return pick(total([w @ A.T for w, A in zip(weights, features, strict=True)]), task), -total(explained)
+
+        return block, weights[0].shape[:-1].numel()
+
+    def _given_q(self, rows: int) -> tuple[Block, int]:
+        excess, v = self._excess, self.split(self.v)
         # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
-        whiten = not excess or len(X) < 2 * max(e.matrix.shape[:2].numel() for e in excess)
+        whiten = rows < 2 * max(e.matrix.shape[:2].numel() for e in excess)
         if not whiten:
             v = [part @ W for part, W in zip(v, self.whiteners, strict=True)]
             excess = [e.unwhitened(self.whiteners) for e in excess]
-        weights = [term.mix(part) for term, part in zip(terms, v, strict=True)]
+        weights = [e.weights(self.prior.terms, v) for e in excess]
 
         def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
             features = self.features(X, whiten)
-            mean = pick(total([w @ A.T for w, A in zip(weights, features, strict=True)]), task)
-            if excess:
-                return mean, total([e.variance(features, task) for e in excess])
-            explained = [t.task_variance[task] * row_dot(A, A) for t, A in zip(terms, features, strict=True)]
-            return mean, -total(explained)
+            means, variances = zip(*(e.moments(features, w, task) for e, w in zip(excess, weights, strict=True)), strict=True)
+            return total(means), total(variances)
 
-        mean, change = blocks(block, X, task, len(self.prior.Z) * len(terms) + weights[0].shape[:-1].numel())
-        return self.prior.mean(X, task) + mean, self.prior.variance(X, task) + change
+        return block, 0
 
     def covariance(self, X: Tensor, task: Tensor) -> Tensor:
         """(N, N)."""

@@ -1,6 +1,6 @@
 """A multitask GP prior: as a recipe with sites (`Process`), and at given hyperparameters (`Prior`)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -83,7 +83,7 @@ class Prior:
         return pick(total([t.mix(values) for t, values in zip(self.terms, latent, strict=True)]), task)
 
 
-def total(parts: list[Tensor]) -> Tensor:
+def total(parts: Sequence[Tensor]) -> Tensor:
     return sum(parts[1:], parts[0])
 
 

@@ -83,7 +83,7 @@ class WhitenedNormal(dist.TorchDistribution):
 
     def kl(self) -> Tensor:
         """KL(q ‖ N(0, I))."""
-        return 0.5 * (self.loc @ self.loc + self.L.flatten() @ self.L.flatten() - len(self.loc)) - self._half_log_det
+        return 0.5 * (self.loc @ self.loc + self.L.square().sum() - len(self.loc)) - self._half_log_det
 
     @property
     def mean(self) -> Tensor:
@@ -104,10 +104,11 @@ class WhitenedNormal(dist.TorchDistribution):
     def excess(self, terms: list[Term]) -> list[Excess]:
         sizes = [term.size for term in terms]
         if len(self.L) == sum(sizes):
-            return _block_excess(outer(self.L, -1.0).split(sizes) if len(sizes) > 1 else (outer(self.L, -1.0),), terms)
+            excess = outer(self.L, -1.0, lower=True)
+            return _block_excess(excess.split(sizes) if len(sizes) > 1 else (excess,), terms)
         if len(terms[0].W) * len(terms) ** 2 > sum(sizes) ** 2:  # far more tasks than latent functions
             slots = [q for q, size in enumerate(sizes) for _ in range(size)]
-            return [Excess(slots, outer(self.L, -1.0), torch.cat([t.loadings for t in terms], 1))]
+            return [Excess(slots, outer(self.L, -1.0, lower=True), torch.cat([t.loadings for t in terms], 1))]
         M, rows = len(self.loc) // sum(sizes), self.L.reshape(sum(sizes), -1)
         mixed = [t.mix(rows[end - t.size : end]) for t, end in zip(terms, accumulate(sizes), strict=True)]
         roots = torch.stack(mixed, 1).reshape(-1, len(terms) * M, len(self.loc))
