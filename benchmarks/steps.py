@@ -38,7 +38,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     works = arguments.works or list(workloads.STEPS)
     times = pd.DataFrame(results(works, arguments.rounds)).groupby(["work", "library"]).ms.median()
-    print("| Workload | Ours | With plain Adam | GPyTorch | GPflow | GPJax | Fastest peer ÷ ours |\n" + "| --- " * 7 + "|")
+    print(
+        "| Workload | Ours | With plain Adam | GPyTorch | GPflow | GPJax | Fastest peer ÷ ours |\n" + "| --- " * 7 + "|"
+    )
     for work in works:
         ms = times[work]
         peers = [ms[ms.index.str.startswith(peer)].min() for peer in ("gpytorch", "gpflow", "gpjax")]

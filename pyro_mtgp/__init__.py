@@ -19,3 +19,32 @@ from .workflow.model import MultitaskGP
 from .workflow.posterior import Posterior
 from .workflow.prediction import Prediction
 from .workflow.sampling import sample
+
+__all__ = [
+    "GP",
+    "ICM",
+    "LMC",
+    "AutoSVGP",
+    "CollapsedGP",
+    "Expected",
+    "Gaussian",
+    "Independent",
+    "Kernel",
+    "LKJCholesky",
+    "Linear",
+    "LinearMean",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "MultitaskGP",
+    "NaturalGradient",
+    "Periodic",
+    "Posterior",
+    "Prediction",
+    "Probit",
+    "SparseGP",
+    "SquaredExponential",
+    "fit",
+    "fixed",
+    "sample",
+]

@@ -20,7 +20,9 @@ def stationary(name, lengthscale, variance):
 
 
 def periodic(lengthscale, variance, period):
-    return lambda a, b: variance * np.exp(-(np.sin(np.pi * (a[:, None] - b) / period) ** 2 / (2 * lengthscale**2)).sum(-1))
+    return lambda a, b: (
+        variance * np.exp(-(np.sin(np.pi * (a[:, None] - b) / period) ** 2 / (2 * lengthscale**2)).sum(-1))
+    )
 
 
 def linear(variance):

@@ -33,7 +33,9 @@ def test_radial_adjoint(family, lengthscale):
 @pytest.mark.parametrize("groups", [1, 3])
 def test_moments_adjoint(groups):
     group = torch.tensor([2, 0, 0, 2, 2])
-    both_orders(lambda A, w, P: grouped.moments(A, w, P + P.mT, group), random(5, 4), random(groups, 4), random(groups, 4, 4))
+    both_orders(
+        lambda A, w, P: grouped.moments(A, w, P + P.mT, group), random(5, 4), random(groups, 4), random(groups, 4, 4)
+    )
 
 
 def test_factor_adjoints():

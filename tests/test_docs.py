@@ -22,7 +22,10 @@ def test_the_examples_on_a_page_run_in_order(page):
 
 
 def test_the_demo_beats_independent_gps_and_saves_its_plot(tmp_path):
-    command, environment = [sys.executable, ROOT / "tutorials/airports.py"], os.environ | {"QUICK": "1", "OMP_NUM_THREADS": "1"}
+    command, environment = (
+        [sys.executable, ROOT / "tutorials/airports.py"],
+        os.environ | {"QUICK": "1", "OMP_NUM_THREADS": "1"},
+    )
     output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True).stdout
     apart, *together = map(float, re.findall(r"(?:GPs|SVI|NUTS) +([\d.]+)", output))
     assert len(together) == 2 and max(together) < apart

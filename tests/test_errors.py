@@ -72,7 +72,10 @@ CASES = [
     ("`obs` has shape", lambda: mt.Probit(f()(X, task)).log_prob(y[1:] > 0)),
     ("`obs` holds NaN", lambda: mt.Gaussian(f()(X, task), 0.1).log_prob(spoiled(y, np.nan))),
     ("`obs` holds -1", lambda: mt.Probit(f()(X, task)).log_prob(y.sign())),
-    ("`obs` holds 0.5", lambda: mt.Expected(lambda f: dist.Poisson(f.exp()), f()(X, task)).log_prob(spoiled(task, 0.5))),
+    (
+        "`obs` holds 0.5",
+        lambda: mt.Expected(lambda f: dist.Poisson(f.exp()), f()(X, task)).log_prob(spoiled(task, 0.5)),
+    ),
     ("`variance` has shape", lambda: mt.Gaussian(f()(X, task), torch.ones(21, 1))),
     ("`variance` has 5 values", lambda: mt.Gaussian(f()(X, task), torch.ones(5))),
     ("`variance` must be positive", lambda: mt.Gaussian(f()(X, task), -1.0)),

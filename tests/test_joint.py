@@ -56,7 +56,9 @@ def test_exact_evidence_gradients_and_predictions(kernel, pattern):
     close(f(NEW_X, NEW_TASK).covariance, covariance)
     left_out = f.leave_one_out()
     for i, rest in enumerate(~np.eye(len(X), dtype=bool)):
-        mean, covariance = dense.exact(problems.terms(), X[rest], task[rest], y[rest], variance[rest], X[[i]], task[[i]])
+        mean, covariance = dense.exact(
+            problems.terms(), X[rest], task[rest], y[rest], variance[rest], X[[i]], task[[i]]
+        )
         close(torch.stack([left_out.mean[i], left_out.variance[i]]), [mean[0], covariance[0, 0]])
 
 
@@ -91,7 +93,9 @@ def test_rows_of_equal_noise_and_equal_inputs_each_get_their_own_gradient(patter
 
     def truth():
         values = problems.stored()
-        return dense.log_normal(y, dense.covariance(problems.terms(), values.get("X", X), task) + np.diag(values["rows"]))
+        return dense.log_normal(
+            y, dense.covariance(problems.terms(), values.get("X", X), task) + np.diag(values["rows"])
+        )
 
     assert_gradients(marginal.log_prob(y), truth)
     assert_gradients(gp.marginal(pyro.param("X", torch.tensor(X)), task, noise=pyro.param("rows")).log_prob(y), truth)
@@ -106,7 +110,9 @@ def test_exact_beyond_one_panel(name, pattern):
 
 
 @every_kernel
-@pytest.mark.parametrize(("pattern", "inputs"), [("an empty task", 4), ("shared", 7), ("partly shared", 7), ("disjoint", 7)])
+@pytest.mark.parametrize(
+    ("pattern", "inputs"), [("an empty task", 4), ("shared", 7), ("partly shared", 7), ("disjoint", 7)]
+)
 @pytest.mark.parametrize("tighter", [False, True])
 def test_collapsed_bound_gradients_and_optimal_q(kernel, pattern, inputs, tighter):
     X, task, y = problems.rows(pattern, inputs)
@@ -132,7 +138,10 @@ def test_collapsed_across_blocks_with_gradients_in_x_and_in_noise_by_row(tighter
     X, variance = torch.tensor(X, requires_grad=True), (0.1 + torch.rand(len(y)).double()).requires_grad_()
     gp = mt.CollapsedGP("f", KERNELS["latent factors"](), X[:130].detach() + 0.01, tighter=tighter)
     value = gp.marginal(X, task, noise=variance).log_prob(y)
-    grads, steps = torch.autograd.grad(value, [X, variance]), [1e-7 * torch.randn_like(x).numpy() for x in (X, variance)]
+    grads, steps = (
+        torch.autograd.grad(value, [X, variance]),
+        [1e-7 * torch.randn_like(x).numpy() for x in (X, variance)],
+    )
 
     def truth(sign):
         at, noise = (x.detach().numpy() + sign * step for x, step in zip((X, variance), steps, strict=True))
@@ -140,7 +149,9 @@ def test_collapsed_across_blocks_with_gradients_in_x_and_in_noise_by_row(tighter
 
     above, below = truth(1), truth(-1)
     close(value, (above + below) / 2, 1e-9)
-    np.testing.assert_allclose(sum((g.numpy() * s).sum() for g, s in zip(grads, steps, strict=True)), (above - below) / 2, rtol=1e-3)
+    np.testing.assert_allclose(
+        sum((g.numpy() * s).sum() for g, s in zip(grads, steps, strict=True)), (above - below) / 2, rtol=1e-3
+    )
 
 
 @given(st.sampled_from(list(KERNELS)), st.sampled_from(PATTERNS), st.integers(0, 1000), st.booleans())
@@ -154,7 +165,10 @@ def test_the_bounds_are_ordered_and_meet_at_z_equal_x(name, pattern, seed, at_da
     for coupled in False, True:
         sparse.start_from(collapsed.condition(X, task, y, noise=variance), coupled)
         explicit.append(-infer.Trace_ELBO().loss(model, mt.AutoSVGP(model, coupled)))
-    joint = [gp.marginal(X, task, noise=variance).log_prob(y).item() for gp in (collapsed, tighter, mt.GP("f", KERNELS[name]()))]
+    joint = [
+        gp.marginal(X, task, noise=variance).log_prob(y).item()
+        for gp in (collapsed, tighter, mt.GP("f", KERNELS[name]()))
+    ]
     assert (np.diff(explicit + joint) > -1e-9).all()
     close(explicit[1], joint[0])
     assert (joint[2] - joint[0] < 1e-3) == at_data
@@ -215,7 +229,9 @@ def linear_module():
 
 
 @every_kind
-@pytest.mark.parametrize("mean", [lambda: LEVEL, lambda: mt.LinearMean(SLOPE, LEVEL), linear_module], ids=["constant", "linear", "module"])
+@pytest.mark.parametrize(
+    "mean", [lambda: LEVEL, lambda: mt.LinearMean(SLOPE, LEVEL), linear_module], ids=["constant", "linear", "module"]
+)
 def test_a_mean_shifts_the_problem(kind, mean):
     X, task, y = problems.rows("partly shared")
     slope = 0 * SLOPE if mean() is LEVEL else SLOPE
@@ -229,7 +245,11 @@ def test_a_mean_shifts_the_problem(kind, mean):
 def test_a_mean_is_learned(mean):
     X, task, _ = problems.rows(inputs=15)
     y = torch.tensor(LEVEL[task] + (SLOPE[task] * X).sum(1) * (mean != "constant"))
-    gp = mt.GP("f", mt.Independent(mt.Matern52(mt.fixed(0.1), mt.fixed(0.01)), 3), mean=torch.nn.Linear(2, 3) if mean == "module" else mean)
+    gp = mt.GP(
+        "f",
+        mt.Independent(mt.Matern52(mt.fixed(0.1), mt.fixed(0.01)), 3),
+        mean=torch.nn.Linear(2, 3) if mean == "module" else mean,
+    )
 
     def model(X, task, y=None):
         pyro.sample("y", gp.marginal(X, task, noise=0.01), obs=y)

@@ -91,7 +91,11 @@ def test_the_forms_of_b_agree():
     X, task, W, diagonal = rng.normal(size=(8, 3)), np.arange(8) % 3, rng.normal(size=(3, 2)), np.array([0.2, 0.5, 0.1])
     C, k = np.linalg.cholesky(W @ W.T + np.diag(diagonal)), PAIRS["one lengthscale"][0]
     want = dense.covariance([(C, matern)], X, task)
-    for kernel in mt.ICM(k, 3, W=W, diagonal=diagonal), mt.ICM(k, 3, cholesky=C), mt.LMC([k], 3, W=[W], diagonal=diagonal):
+    for kernel in (
+        mt.ICM(k, 3, W=W, diagonal=diagonal),
+        mt.ICM(k, 3, cholesky=C),
+        mt.LMC([k], 3, W=[W], diagonal=diagonal),
+    ):
         close(prior_covariance(kernel, X, task), want)
     scaled = mt.ICM(k, 3, cholesky=True, scale=diagonal)
     close(prior_covariance(scaled, X, task), dense.covariance([(np.diag(diagonal), matern)], X, task))

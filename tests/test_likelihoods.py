@@ -40,7 +40,11 @@ def expect(fn, i):
 def test_both_expectations_match_adaptive_integration(likelihood, log_density, y):
     d, observed = likelihood(latent()), torch.tensor(y).double()
     close(d.log_prob(observed), [expect(lambda f, i=i: log_density(y[i], f), i) for i in range(4)], 1e-6)
-    close(d.log_predictive(observed), [np.log(expect(lambda f, i=i: np.exp(log_density(y[i], f)), i)) for i in range(4)], 1e-5)
+    close(
+        d.log_predictive(observed),
+        [np.log(expect(lambda f, i=i: np.exp(log_density(y[i], f)), i)) for i in range(4)],
+        1e-5,
+    )
     close(d.log_prob(observed.expand(3, 4))[2], d.log_prob(observed).detach())
 
 
@@ -55,7 +59,10 @@ def test_draws_have_the_stated_moments(name):
 def test_a_distribution_with_an_event_dimension():
     d = mt.Expected(lambda f: dist.Normal(torch.stack([f, -f], -1), 0.5).to_event(1), latent())
     y = torch.randn(4, 2).double()
-    close(d.log_prob(y), (mt.Gaussian(latent(), 0.25).log_prob(y[:, 0]) + mt.Gaussian(-latent(), 0.25).log_prob(y[:, 1])).detach())
+    close(
+        d.log_prob(y),
+        (mt.Gaussian(latent(), 0.25).log_prob(y[:, 0]) + mt.Gaussian(-latent(), 0.25).log_prob(y[:, 1])).detach(),
+    )
 
 
 def test_noise_follows_tasks_or_rows():

@@ -19,7 +19,9 @@ WIDE = dist.LogNormal(torch.tensor(0.0).double(), 0.5)
 def potential(model):
     nuts = infer.NUTS(model)
     nuts.setup(0)
-    return nuts.potential_fn, {name: (0.5 * torch.randn_like(z)).requires_grad_() for name, z in nuts.initial_params.items()}
+    return nuts.potential_fn, {
+        name: (0.5 * torch.randn_like(z)).requires_grad_() for name, z in nuts.initial_params.items()
+    }
 
 
 def assert_potential(model, log_density):
@@ -34,13 +36,22 @@ def assert_potential(model, log_density):
 
 
 def sampled_kernel():
-    return mt.ICM(mt.Matern52(WIDE.expand([2]), mt.fixed(1.3)), 3, rank=2, W=dist.Normal(torch.tensor(0.0).double(), 1.0), diagonal=WIDE)
+    return mt.ICM(
+        mt.Matern52(WIDE.expand([2]), mt.fixed(1.3)),
+        3,
+        rank=2,
+        W=dist.Normal(torch.tensor(0.0).double(), 1.0),
+        diagonal=WIDE,
+    )
 
 
 def sampled_terms(z):
     """The dense terms at an unconstrained point, and its log prior."""
     values = {name: value if name.endswith("W") else np.exp(value) for name, value in z.items()}
-    prior = sum(stats.norm.logpdf(z[f"f.kernel.{name}"], 0, sd).sum() for name, sd in [("W", 1), ("lengthscale", 0.5), ("diagonal", 0.5)])
+    prior = sum(
+        stats.norm.logpdf(z[f"f.kernel.{name}"], 0, sd).sum()
+        for name, sd in [("W", 1), ("lengthscale", 0.5), ("diagonal", 0.5)]
+    )
     return problems.terms(values | {"f.kernel.variance": 1.3}), prior
 
 
@@ -76,11 +87,15 @@ def test_the_potential_of_a_joint_model_is_its_evidence(collapsed):
     assert_potential(lambda: pyro.sample("y", gp.marginal(X, task, noise=NOISE), obs=torch.tensor(y)), log_density)
 
 
-@pytest.mark.parametrize("sampler", [infer.NUTS, lambda model: infer.HMC(model, trajectory_length=2.5)], ids=["NUTS", "HMC"])
+@pytest.mark.parametrize(
+    "sampler", [infer.NUTS, lambda model: infer.HMC(model, trajectory_length=2.5)], ids=["NUTS", "HMC"]
+)
 def test_draws_match_the_optimal_q(sampler):
     X, task, y = problems.rows()
     gp = mt.SparseGP("f", KERNELS["icm without diagonal"](), inducing=X[:3])
-    mcmc = infer.MCMC(sampler(sparse_model(gp, X, task, y, lambda f: mt.Gaussian(f, NOISE))), 800, 150, disable_progbar=True)
+    mcmc = infer.MCMC(
+        sampler(sparse_model(gp, X, task, y, lambda f: mt.Gaussian(f, NOISE))), 800, 150, disable_progbar=True
+    )
     mcmc.run()
     v = mcmc.get_samples()["f.u"]
     u = torch.stack([pyro.condition(gp, {"f.u": draw})().u.flatten() for draw in v]).detach()
@@ -112,7 +127,9 @@ def test_a_float32_model_stays_float32_under_nuts(joint):
 
 def test_an_overflow_is_a_divergence():
     X, task, y = problems.rows()
-    fn, point = potential(sparse_model(mt.SparseGP("f", mt.ICM(mt.Matern52(WIDE, WIDE), 3), X[:4]), X, task, y > 0, mt.Probit))
+    fn, point = potential(
+        sparse_model(mt.SparseGP("f", mt.ICM(mt.Matern52(WIDE, WIDE), 3), X[:4]), X, task, y > 0, mt.Probit)
+    )
     point = {name: z.detach() + (900 if name.endswith("variance") else 0) for name, z in point.items()}
     with pyro.validation_enabled(False):
         assert pyro.ops.integrator.potential_grad(fn, point)[1].isnan()

@@ -22,7 +22,9 @@ def svi_for(model, optimiser, **options):
 def test_one_unit_step_at_z_equal_x_reaches_the_exact_evidence(kernel, pattern):
     X, task, y = problems.rows(pattern)
     gp = mt.SparseGP("f", kernel(), inducing=np.unique(X, axis=0))
-    svi = svi_for(sparse_model(gp, X, task, y, lambda f: mt.Gaussian(f, NOISE)), mt.NaturalGradient(1.0, 0.0), coupled=True)
+    svi = svi_for(
+        sparse_model(gp, X, task, y, lambda f: mt.Gaussian(f, NOISE)), mt.NaturalGradient(1.0, 0.0), coupled=True
+    )
     svi.step()
     terms = problems.terms()
     close(-svi.evaluate_loss(), dense.collapsed(terms, np.unique(X, axis=0), X, task, y, NOISE[task]), 1e-10)
@@ -32,7 +34,9 @@ def test_one_unit_step_at_z_equal_x_reaches_the_exact_evidence(kernel, pattern):
 def test_unit_steps_on_overlapping_blocks_reach_the_optimal_mean():
     X, task, y = problems.rows()
     gp = mt.SparseGP("f", KERNELS["lmc"](), inducing=X[:5])
-    svi = svi_for(sparse_model(gp, X, task, y, lambda f: mt.Gaussian(f, NOISE)), mt.NaturalGradient(1.0, 0.0), coupled=False)
+    svi = svi_for(
+        sparse_model(gp, X, task, y, lambda f: mt.Gaussian(f, NOISE)), mt.NaturalGradient(1.0, 0.0), coupled=False
+    )
     assert (np.diff([svi.step() for _ in range(400)]) < 1e-9).all()
     close(gp.posterior(svi.guide).m.flatten(), dense.optimal(problems.terms(), X[:5], X, task, y, NOISE[task])[0], 1e-3)
 
@@ -69,7 +73,9 @@ def test_everything_is_learned_and_the_users_arrays_are_not_touched():
     svi.evaluate_loss()
     before = {name: value.copy() for name, value in problems.stored().items()}
     assert np.diff([svi.step() for _ in range(20)]).sum() < 0
-    assert len(before) == 7 and all(np.abs(value - before[name]).max() > 0.01 for name, value in problems.stored().items())
+    assert len(before) == 7 and all(
+        np.abs(value - before[name]).max() > 0.01 for name, value in problems.stored().items()
+    )
     assert Z.equal(X[:4]) and (W == 1).all() and not Z.requires_grad
 
 
@@ -78,7 +84,9 @@ def test_a_saved_state_resumes_the_same_path():
     ends = []
     for interrupted in False, True:
         pyro.clear_param_store()
-        svi = svi_for(sparse_model(mt.SparseGP("f", KERNELS["icm"](), X[:4]), X, task, y > 0, mt.Probit), mt.NaturalGradient())
+        svi = svi_for(
+            sparse_model(mt.SparseGP("f", KERNELS["icm"](), X[:4]), X, task, y > 0, mt.Probit), mt.NaturalGradient()
+        )
         for step in range(6):
             if interrupted and step == 3:
                 state, svi.optim = svi.optim.get_state(), mt.NaturalGradient()

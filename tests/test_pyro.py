@@ -24,11 +24,17 @@ PRIOR = dist.LogNormal(0.0, 0.5)
 
 def bayesian_model(kind="sparse", batch_size=None):
     kernel = mt.ICM(mt.Matern52(PRIOR.expand([2]), PRIOR), 3, rank=2, W=dist.Normal(0.0, 1.0))
-    gp = {"sparse": mt.SparseGP, "collapsed": mt.CollapsedGP}[kind]("f", kernel, X[:4]) if kind != "exact" else mt.GP("f", kernel)
+    gp = (
+        {"sparse": mt.SparseGP, "collapsed": mt.CollapsedGP}[kind]("f", kernel, X[:4])
+        if kind != "exact"
+        else mt.GP("f", kernel)
+    )
 
     def model(y=None):
         if kind != "sparse":
-            return pyro.sample("y", gp.marginal(X, task, noise=pyro.sample("noise", PRIOR.expand([3]).to_event(1))), obs=y)
+            return pyro.sample(
+                "y", gp.marginal(X, task, noise=pyro.sample("noise", PRIOR.expand([3]).to_event(1))), obs=y
+            )
         f, noise = gp(), pyro.sample("noise", PRIOR)
         with pyro.plate("data", len(X), subsample_size=batch_size) as i:
             pyro.sample("y", mt.Gaussian(f(X[i], task[i]), noise), obs=None if y is None else y[i])
@@ -43,10 +49,14 @@ def improves(model, guide, *args, optimiser=None, steps=40, **options):
 
 
 @pytest.mark.parametrize("kind", ["sparse", "collapsed", "exact"])
-@pytest.mark.parametrize("guide", [mt.AutoSVGP, autoguide.AutoNormal, autoguide.AutoMultivariateNormal, autoguide.AutoDelta])
+@pytest.mark.parametrize(
+    "guide", [mt.AutoSVGP, autoguide.AutoNormal, autoguide.AutoMultivariateNormal, autoguide.AutoDelta]
+)
 def test_any_autoguide_fits_the_whole_model(kind, guide):
     model = bayesian_model(kind)[1]
-    assert improves(model, guide(model), y, optimiser=pyro.optim.Adam({"lr": 0.05}), num_particles=2, vectorize_particles=True)
+    assert improves(
+        model, guide(model), y, optimiser=pyro.optim.Adam({"lr": 0.05}), num_particles=2, vectorize_particles=True
+    )
 
 
 def mixed_guide(gp, model):
@@ -64,17 +74,28 @@ def test_q_sits_beside_a_stock_guide_for_theta_with_minibatches():
 @pytest.mark.parametrize("kind", ["sparse", "sparse with q", "collapsed", "exact"])
 def test_vectorised_particles_equal_a_loop(kind):
     gp, model = bayesian_model(kind.split()[0])
-    guide, plate = mixed_guide(gp, model) if kind.endswith("q") else autoguide.AutoNormal(model), "num_particles_vectorized"
+    guide, plate = (
+        mixed_guide(gp, model) if kind.endswith("q") else autoguide.AutoNormal(model),
+        "num_particles_vectorized",
+    )
     guide(y), jiggle()
     draws = poutine.trace(pyro.plate(plate, 5, dim=-2)(guide)).get_trace(y)
     site = poutine.trace(poutine.replay(pyro.plate(plate, 5, dim=-2)(model), draws)).get_trace(y).nodes["y"]
     together = site["fn"].log_prob(y).reshape(5, -1)
     for i in range(5):
-        values = {name: s["value"][i, 0] for name, s in draws.iter_stochastic_nodes() if name in ("noise", "f.u") or "kernel" in name}
+        values = {
+            name: s["value"][i, 0]
+            for name, s in draws.iter_stochastic_nodes()
+            if name in ("noise", "f.u") or "kernel" in name
+        }
         one = poutine.trace(poutine.condition(guide, values)).get_trace(y)
         for name in values.keys() & one.nodes.keys():
             one.nodes[name]["is_observed"] = False
-        close(poutine.trace(poutine.replay(model, one)).get_trace(y).nodes["y"]["fn"].log_prob(y).flatten(), together[i].detach(), 1e-6)
+        close(
+            poutine.trace(poutine.replay(model, one)).get_trace(y).nodes["y"]["fn"].log_prob(y).flatten(),
+            together[i].detach(),
+            1e-6,
+        )
 
 
 @pytest.mark.parametrize("kind", ["sparse", "collapsed", "exact"])

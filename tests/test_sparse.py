@@ -31,7 +31,9 @@ def unwhitened(X, task):
 def dense_elbo(X, task, log_likelihood):
     terms, Z, m, S = unwhitened(X, task)
     mean, covariance = dense.conditional(terms, Z, X, task, m, S)
-    return dense.expected(log_likelihood, mean, np.diag(covariance)).sum() - dense.kl(m, S, dense.inducing(terms, Z, X, task)[0])
+    return dense.expected(log_likelihood, mean, np.diag(covariance)).sum() - dense.kl(
+        m, S, dense.inducing(terms, Z, X, task)[0]
+    )
 
 
 def started(kernel, X, task, y, likelihood, coupled=None, M=4):
@@ -102,7 +104,9 @@ def test_large_sizes_take_every_shortcut_and_stay_right():
     assert_gradients(elbo, truth, rtol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*", "ignore:.*found no sample sites")
+@pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*", "ignore:.*found no sample sites"
+)
 @pytest.mark.parametrize(
     "elbo",
     [
@@ -173,7 +177,9 @@ def test_far_from_z_the_prior_returns(kernel):
     close(far.variance, np.diag(dense.covariance(problems.terms(), X, task)), 1e-12)
 
 
-@pytest.mark.parametrize("family", [mt.SquaredExponential, mt.Matern12, mt.Matern32, mt.Matern52, mt.Periodic, mt.Linear])
+@pytest.mark.parametrize(
+    "family", [mt.SquaredExponential, mt.Matern12, mt.Matern32, mt.Matern52, mt.Periodic, mt.Linear]
+)
 @pytest.mark.parametrize("offset", [0.0, 1e9])
 def test_repeated_rows_z_on_x_and_offsets_stay_finite(family, offset):
     X, task, y = problems.rows("repeated")

@@ -59,7 +59,9 @@ def test_an_exact_fit_is_dense_algebra_in_the_datas_units(exact):
     assert exact.task_correlation()[0, 1] < -0.9 and "noise[1]" in exact.summary().index
 
 
-@pytest.mark.parametrize("options", [{}, {"inducing": 8}, {"inducing": 8, "tighter": True}, {"inducing": 8, "batch_size": 40}])
+@pytest.mark.parametrize(
+    "options", [{}, {"inducing": 8}, {"inducing": 8, "tighter": True}, {"inducing": 8, "batch_size": 40}]
+)
 def test_each_representation_fills_a_gap_from_the_other_tasks(options):
     p = fit(X, Y, kernel=mt.Matern52(), **options).predict(NEW)
     assert np.abs((p.mean.numpy() - TRUTH) / SD).max() < 0.15
@@ -69,7 +71,9 @@ def test_without_priors_fit_reaches_the_maximum_likelihood():
     y = Y[:, 2] - Y[:, 2].mean()
 
     def loss(z):
-        return -dense.log_normal(y, dense.stationary("SquaredExponential", *np.exp(z[:2]))(X, X) + np.exp(z[2]) * np.eye(30))
+        return -dense.log_normal(
+            y, dense.stationary("SquaredExponential", *np.exp(z[:2]))(X, X) + np.exp(z[2]) * np.eye(30)
+        )
 
     best = optimize.minimize(loss, [0.0, 0.0, -3.0], method="Nelder-Mead", options={"xatol": 1e-6})
     posterior = fit(X, Y[:, 2], kernel=mt.SquaredExponential(), priors=False)
@@ -110,7 +114,9 @@ def test_order_labels_containers_and_units_change_nothing(seed, unit, inducing, 
     options = {"kernel": mt.Matern52(), "inducing": inducing}
     want = fit(X, Y, **options).predict(NEW, 1)
     i, labels = np.random.default_rng(seed).permutation(len(ROW)), np.array(["a", "b<i>", "c"])
-    table = frames.DataFrame({"x": (X[ROW[i], 0] + 1e3) / unit, "y": (Y[ROW, TASK][i] - 7) * unit, "t": labels[TASK[i]].tolist()})
+    table = frames.DataFrame(
+        {"x": (X[ROW[i], 0] + 1e3) / unit, "y": (Y[ROW, TASK][i] - 7) * unit, "t": labels[TASK[i]].tolist()}
+    )
     posterior = fit(table[["x"]], table["y"], table["t"], **options)
     got = posterior.predict(frames.DataFrame({"other": NEW[:, 0], "x": (NEW[:, 0] + 1e3) / unit}), "b<i>")
     assert posterior.tasks == ["a", "b<i>", "c"]
@@ -148,7 +154,10 @@ def test_a_log_transform_is_right_on_the_original_scale():
     posterior, on_logs = fit(X, y, kernel=mt.Matern52(), transform="log"), fit(X, np.log(y), kernel=mt.Matern52())
     p, q = posterior.predict(NEW), on_logs.predict(NEW)
     want = stats.lognorm(q.stddev, scale=q.mean.exp())
-    close(torch.stack([p.mean, p.variance, p.median, *p.interval(0.9)]), [want.mean(), want.var(), want.median(), *want.interval(0.9)])
+    close(
+        torch.stack([p.mean, p.variance, p.median, *p.interval(0.9)]),
+        [want.mean(), want.var(), want.median(), *want.interval(0.9)],
+    )
     close(p.log_prob(y[:7]), want.logpdf(y[:7]))
     close(p.sample(4000).mean(0), want.mean(), 0.01)
     close(posterior.objective, on_logs.objective - np.log(y).sum())
@@ -166,7 +175,9 @@ def test_classification(batch_size):
     close(p.interval(0.5)[1], p.mean > 0.25)
 
 
-@pytest.mark.parametrize("likelihood", [lambda f: dist.Poisson(f.exp()), lambda f: mt.Expected(lambda f: dist.Poisson(f.exp()), f)])
+@pytest.mark.parametrize(
+    "likelihood", [lambda f: dist.Poisson(f.exp()), lambda f: mt.Expected(lambda f: dist.Poisson(f.exp()), f)]
+)
 def test_a_likelihood_of_the_users(likelihood):
     counts = np.random.default_rng(0).poisson(np.exp(5 + np.sin(X[:, 0])))
     p = fit(X, counts, likelihood=likelihood, inducing=8).predict(NEW)
@@ -198,7 +209,9 @@ def test_hard_data_gives_finite_predictions_near_the_data(data, options):
 def test_a_model_runs_under_stock_pyro():
     model = mt.MultitaskGP(X, Y, inducing=6)
     guide = mt.AutoSVGP(model)
-    svi = infer.SVI(model, guide, mt.NaturalGradient(0.3, 0.03), infer.Trace_ELBO(num_particles=2, vectorize_particles=True))
+    svi = infer.SVI(
+        model, guide, mt.NaturalGradient(0.3, 0.03), infer.Trace_ELBO(num_particles=2, vectorize_particles=True)
+    )
     for _ in range(100):
         svi.step(batch_size=40)
     draws = infer.Predictive(model, guide=guide, num_samples=200, parallel=True)(NEW, 1)["y"]
@@ -217,7 +230,9 @@ def deep_model():
         f, scale = gp(), pyro.param("scale", torch.tensor(1.0), dist.constraints.positive)
         with pyro.plate("data", len(x), subsample_size=10) as i:
             latent = f(pyro.module("net", net)(x[i]))
-            pyro.sample("y", mt.Expected(lambda f: dist.Normal(f, scale), latent, nodes=3), obs=None if y is None else y[i])
+            pyro.sample(
+                "y", mt.Expected(lambda f: dist.Normal(f, scale), latent, nodes=3), obs=None if y is None else y[i]
+            )
 
     return net, model
 
@@ -241,7 +256,10 @@ def test_sample_uses_all_rows_holds_what_was_learned_and_repeats():
     _, model = deep_model()
     x, y = torch.tensor(X).float(), torch.tensor(Y[:, 2] - 3).float()
     fitted = mt.fit(model, x, y, progress=False)
-    first, second = (mt.sample(model, x, y, init=fitted, chains=1, warmup=15, draws=10, max_tree_depth=3, progress=False) for _ in "12")
+    first, second = (
+        mt.sample(model, x, y, init=fitted, chains=1, warmup=15, draws=10, max_tree_depth=3, progress=False)
+        for _ in "12"
+    )
     assert first.draws["f.u"].shape == (1, 10, 5) and first.draws["f.u"].equal(second.draws["f.u"])
     assert {"scale", "f.inducing"} < set(first.held) and "f.kernel.lengthscale" not in first.held
     assert first.predict(x).mean.shape == (30,) and (first.predict(x).mean - y).abs().max() < 0.2

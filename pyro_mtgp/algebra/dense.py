@@ -62,7 +62,9 @@ def dense_log_density(
             for rows, columns in _lower_panels(len(W)):
                 below = W[rows.start :]
                 # Entries left of the panel's diagonal square stand for their mirror images too.
-                grad = (below[:, rows].T @ below[:, columns]).addr_(alpha[rows], alpha[columns], beta=-scale, alpha=scale)
+                grad = (below[:, rows].T @ below[:, columns]).addr_(
+                    alpha[rows], alpha[columns], beta=-scale, alpha=scale
+                )
                 diagonal.append(grad[:, rows].mul_(0.5).diagonal().clone())
                 if any(leaf.requires_grad for leaf in leaves[2:]):
                     with torch.enable_grad():

@@ -72,10 +72,14 @@ class _Moments(torch.autograd.Function):
             AP = grouped_product(A, P, group)
         grad_A = grad_P = None
         if ctx.needs_input_grad[0]:
-            grad_A = (AP * (2 * quadratic[:, None])).addcmul_(linear[:, None], weights if len(P) == 1 else weights[group])
+            grad_A = (AP * (2 * quadratic[:, None])).addcmul_(
+                linear[:, None], weights if len(P) == 1 else weights[group]
+            )
         if ctx.needs_input_grad[2]:
             grad_P = add_grouped_gram(P.new_zeros(P.shape), A, quadratic, group)
-        grad_weights = linear[None] @ A if len(P) == 1 else torch.zeros_like(weights).index_add(0, group, A * linear[:, None])
+        grad_weights = (
+            linear[None] @ A if len(P) == 1 else torch.zeros_like(weights).index_add(0, group, A * linear[:, None])
+        )
         return grad_A, grad_weights, grad_P, None
 
 

@@ -87,7 +87,9 @@ class Kronecker:
         """The gradients of log det C_oo in B and in K. No gap between eigenvalues is assumed."""
         across, along = self.D @ self.gamma, self.lam @ self.D
         if len(self.tasks) == 0:
-            return (self.U * across) @ self.U.T, add_symmetric_product(self.V.new_zeros(self.V.shape), self.V.T, (self.V * along).T)
+            return (self.U * across) @ self.U.T, add_symmetric_product(
+                self.V.new_zeros(self.V.shape), self.V.T, (self.V * along).T
+            )
         H = self.Wm.T @ self.Wm
         across, along = across.diag() - self._missing_across(H), along.diag() - self._missing_along(H)
         return self.U @ across @ self.U.T, self.V @ along @ self.V.T

@@ -59,7 +59,9 @@ def _log_ndtr_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
     if not torch.is_grad_enabled() and x.numel() and x.min() > -35:
         x = x * -math.sqrt(0.5)
         twice = x.erfc()
-        return twice.log().sub_(math.log(2)), x.square_().div_(-math.log(2)).exp2_().div_(twice).mul_(math.sqrt(2 / math.pi))
+        return twice.log().sub_(math.log(2)), x.square_().div_(-math.log(2)).exp2_().div_(twice).mul_(
+            math.sqrt(2 / math.pi)
+        )
     slope = math.sqrt(2 / math.pi) / torch.special.erfcx(x.clamp(max=25) * -math.sqrt(0.5))
     return torch.special.log_ndtr(x), slope
 

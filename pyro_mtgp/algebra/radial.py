@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
 
 Profile = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Maps r², which it may overwrite, to k(r) and its slope, -k'(r) / r."""
@@ -18,13 +17,13 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     if extent < 1e4:
         left = torch.cat([-2 * a, a2, torch.ones_like(a2)], 1)
         right = torch.cat([b, torch.ones_like(b2), b2], 1)
-        return threshold_(left @ right.T, 4e-15 * extent, 0.0)
+        return torch.threshold_(left @ right.T, 4e-15 * extent, 0.0)
     # Beyond 100 lengthscales the product above rounds away the distance between neighbours.
     r2 = a.new_zeros(len(a), len(b))
     for column_a, column_b in zip(a.T, b.T, strict=True):
         difference = column_a[:, None] - column_b
         r2.addcmul_(difference, difference)
-    return threshold_(r2, 1e-20, 0.0)
+    return torch.threshold_(r2, 1e-20, 0.0)
 
 
 def _evaluate(a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor, profile: Profile) -> tuple[Tensor, ...]:

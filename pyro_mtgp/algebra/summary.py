@@ -65,7 +65,9 @@ def summarise(
                 grad_w[rows], grad_r[rows] = (row_dot(pull, A) + r_rows * along) / 2, w_rows * along
                 pull.mul_(w_rows[:, None])
                 if norms:
-                    pull.unflatten(1, (norms, -1)).addcmul_(A.unflatten(1, (norms, -1)), grads[2][rows, :, None], value=2)
+                    pull.unflatten(1, (norms, -1)).addcmul_(
+                        A.unflatten(1, (norms, -1)), grads[2][rows, :, None], value=2
+                    )
                 if A.requires_grad:
                     A.backward(pull)
                 if grad_X is not None:

@@ -34,9 +34,7 @@ class AutoSVGP(AutoGuide):
     one with `poutine.block`, and put both in an `AutoGuideList`.
     """
 
-    def __init__(
-        self, model: Callable[..., Any], coupled: bool | None = None, *, create_plates: Any = None
-    ) -> None:
+    def __init__(self, model: Callable[..., Any], coupled: bool | None = None, *, create_plates: Any = None) -> None:
         if coupled not in (None, True, False):
             raise ValueError(f"`coupled` must be True, False or None, but is {coupled!r}.")
         super().__init__(InitMessenger(init_to_start)(model), create_plates=create_plates)

@@ -85,7 +85,7 @@ class Combination(Kernel):
     """Kernels joined by one operation, which joins their random features too."""
 
     symbol: str
-    join: Callable[[Tensor, Tensor], Tensor]
+    join: Any
 
     @classmethod
     def of(cls, *kernels: Kernel) -> Self:

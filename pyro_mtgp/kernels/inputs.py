@@ -147,7 +147,7 @@ class Periodic(SquaredExponential):
         self, lengthscale: Any = None, variance: Any = None, *, period: Any = None, columns: Any = None
     ) -> None:
         super().__init__(lengthscale, variance, columns=columns)
-        Kernel.__init__(self, columns, **self.hypers, period=hyper(period, "period"))
+        Kernel.__init__(self, columns, (), **self.hypers, period=hyper(period, "period"))
 
     def embed(self, X: Tensor) -> tuple[Tensor, Tensor]:
         # Points on a circle of diameter one lie |sin(half their angle)| apart.

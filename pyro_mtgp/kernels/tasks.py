@@ -208,7 +208,7 @@ class LMC(MultitaskSum):
         # Terms that start alike get the same gradient, and would stay alike.
         for q, term in enumerate(terms):
             if "W" in term.hypers and not (start := term.hypers["W"]).given:
-                terms[q] = term.replaced(W=replace(start, value=_waves(*start.shape, shift=q)))
+                terms[q] = term.replaced(W=replace(start, value=_waves(num_tasks, start.shape[1], shift=q)))
         super().__init__(terms)
 
 

@@ -58,7 +58,9 @@ class CollapsedGP(InducedProcess, JointProcess):
         n, shared = len(self.layout) * self.M, sum(term.rank for term in self.layout) * self.M
         return len(rows.task) * n * (4 * n + 400) + 25 * self.num_tasks * n**3 + 8 * shared**3
 
-    def _optimal(self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool) -> tuple[list[Tensor], Optimal, Tensor]:
+    def _optimal(
+        self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool
+    ) -> tuple[list[Tensor], Optimal, Tensor]:
         """Lz⁻¹ for each term, the optimal q(u), and the sum over rows that the bound subtracts half of."""
         terms, whiteners, weight = prior.terms, factorise(prior, self.jitter), 1 / rows.noise
         signal = weight * prior.variance(rows.X, rows.task)
@@ -71,7 +73,9 @@ class CollapsedGP(InducedProcess, JointProcess):
             kernels, early = rebuild(tensors[: len(values)]), tensors[len(values) :]
 
             def phi(X: Tensor) -> Tensor:
-                parts = [k.covariance(X, Z) @ early[q].T if early else k.covariance(X, Z) for q, k in enumerate(kernels)]
+                parts = [
+                    k.covariance(X, Z) @ early[q].T if early else k.covariance(X, Z) for q, k in enumerate(kernels)
+                ]
                 return joined(parts)
 
             return phi

@@ -132,7 +132,9 @@ class Conditional:
 
         def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
             features = self.features(X, whiten)
-            means, variances = zip(*(e.moments(features, w, task) for e, w in zip(excess, weights, strict=True)), strict=True)
+            means, variances = zip(
+                *(e.moments(features, w, task) for e, w in zip(excess, weights, strict=True)), strict=True
+            )
             return total(means), total(variances)
 
         return block, 0
@@ -169,4 +171,6 @@ class Conditional:
 
     def unwhiten(self, v: Tensor) -> Tensor:
         """u = Lz v, from (..., JM) to (..., J, M)."""
-        return torch.cat([solve_lower(W, part.mT).mT for part, W in zip(self.split(v), self.whiteners, strict=True)], -2)
+        return torch.cat(
+            [solve_lower(W, part.mT).mT for part, W in zip(self.split(v), self.whiteners, strict=True)], -2
+        )

@@ -69,7 +69,9 @@ class LatentFunction:
         if len(inputs) == len(self.particles) == 1:
             mean, variance = self.particles[0].marginals(inputs[0], task)
         else:  # a particle's mean has a row for every particle if only X tells them apart
-            each = [self.particles[i % len(self.particles)].marginals(inputs[i % len(inputs)], task) for i in range(count)]
+            each = [
+                self.particles[i % len(self.particles)].marginals(inputs[i % len(inputs)], task) for i in range(count)
+            ]
             mean = torch.stack([m[i] if m.dim() > 1 else m for i, (m, _) in enumerate(each)])
             variance = torch.stack([v for _, v in each]).reshape(*self.plates, -1)
         if mean.dim() > 1:
@@ -140,9 +142,7 @@ class Latent:
             variances, directions = torch.linalg.eigh(self.covariance)  # it may well be singular
             noise = (self.mean.new_empty(count, rows).normal_() * variances.clamp(min=0).sqrt()) @ directions.T
         else:
-            noise = self._deviation(
-                lambda f, X, task: torch.cat([f.draw_functions(1)(X, task) for _ in range(count)])
-            )
+            noise = self._deviation(lambda f, X, task: torch.cat([f.draw_functions(1)(X, task) for _ in range(count)]))
         return (self.mean + noise).reshape(*sample_shape, rows)
 
     @torch.no_grad()

@@ -29,7 +29,8 @@ class Rows:
 class JointProcess(Process):
     """A process that scores all rows at once. Subclasses say how, at one setting of the hyperparameters."""
 
-    width: int | None = None
+    width: Any = None
+    """The number of columns of X, where inducing inputs set it."""
 
     def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
         raise NotImplementedError

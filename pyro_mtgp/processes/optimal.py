@@ -47,7 +47,9 @@ class Optimal:
         T, Q = len(gram), len(terms)
         self.M = M = gram.shape[-1] // Q
         # (T, R, Q): each shared function's loadings, in the slot of its term.
-        self.loadings = torch.cat([t.W[..., None] * slot for t, slot in zip(terms, torch.eye(Q).to(gram), strict=True)], 1)
+        self.loadings = torch.cat(
+            [t.W[..., None] * slot for t, slot in zip(terms, torch.eye(Q).to(gram), strict=True)], 1
+        )
         self.own: _Factor | None = None
         self.shared: _Factor | None = None
         if any(t.own is not None for t in terms):
@@ -80,7 +82,9 @@ class Optimal:
         if self.own:
             own = _times(self.own.W.mT, own - _times(self.coupling, self._mix(shared)) if self.shared else own)
         pieces = []
-        for q, (term, part) in enumerate(zip(self.terms, shared.split([t.rank * self.M for t in self.terms], -1), strict=True)):
+        for q, (term, part) in enumerate(
+            zip(self.terms, shared.split([t.rank * self.M for t in self.terms], -1), strict=True)
+        ):
             pieces += [part] if term.own is None else [part, own[..., q * self.M : (q + 1) * self.M].flatten(-2)]
         return torch.cat(pieces, -1)
 

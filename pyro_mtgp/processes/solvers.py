@@ -52,7 +52,9 @@ class DenseSolver(Solver):
 
     def cost(self) -> tuple[float, float]:
         sizes = [len(self.cells.task[part]) for part in self.parts]
-        return sum(n**3 + 500 * len(self.prior.terms) * n**2 for n in sizes), 8 * sum(n**2 for n in sizes) + 16 * max(sizes) ** 2
+        return sum(n**3 + 500 * len(self.prior.terms) * n**2 for n in sizes), 8 * sum(n**2 for n in sizes) + 16 * max(
+            sizes
+        ) ** 2
 
     def _panels(self, part: slice) -> tuple[Callable[..., Panel], list[Tensor]]:
         """The part's covariance as a function of plain tensors, and those tensors."""
@@ -82,7 +84,9 @@ class DenseSolver(Solver):
         for part, W in self._whiteners:
             seen = self.inputs[self.cells.input[part]], self.cells.task[part]
             rows = torch.arange(len(X)).to(task) if len(self.parts) == 1 else (task == seen[1][0]).nonzero()[:, 0]
-            explained = explained.index_add(0, rows, dense_explained(W, self.prior.covariance(X[rows], task[rows], *seen)))
+            explained = explained.index_add(
+                0, rows, dense_explained(W, self.prior.covariance(X[rows], task[rows], *seen))
+            )
         return explained
 
     def precision(self) -> Tensor:

@@ -44,7 +44,9 @@ class SparseGP(InducedProcess):
         """Samples the hyperparameters that have priors, then the whitened u, and returns f."""
         plates = plate_shape()
         if plates and -1 in users_plates().values():
-            raise ValueError(f'Call the GP "{self.name}" outside the data plate, as f = gp(), and f(X, task) inside it.')
+            raise ValueError(
+                f'Call the GP "{self.name}" outside the data plate, as f = gp(), and f(X, task) inside it.'
+            )
         priors = self.priors(self.width)
         u, q = sample_with_guide(self.site, self._standard, {"gp": self})
         v = [part.double() for part in by_particle(u, self._standard.event_shape, self.site)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import narwhals as nw
@@ -26,7 +27,7 @@ class Table:
         return len(self.task)
 
     def __getitem__(self, rows: Tensor) -> "Table":
-        return Table(*(None if column is None else column[rows] for column in vars(self).values()))
+        return replace(self, **{name: column[rows] for name, column in vars(self).items() if column is not None})
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,11 @@ def _show(labels: Sequence[Any]) -> str:
 
 def _require_aligned(**arguments: Any) -> None:
     indexes = {name: v.index for name, v in arguments.items() if isinstance(v, pd.DataFrame | pd.Series)}
-    (first, index), *others = list(indexes.items()) or [("", None)]
-    for name, other in others:
+    for (first, index), (name, other) in pairwise(indexes.items()):
         if len(other) == len(index) and not other.equals(index) and other.sort_values().equals(index.sort_values()):
-            raise ValueError(f"`{name}` and `{first}` have the same index in different orders. Reindex one by the other.")
+            raise ValueError(
+                f"`{name}` and `{first}` have the same index in different orders. Reindex one by the other."
+            )
 
 
 def _days(times: np.ndarray) -> np.ndarray:
@@ -97,7 +99,7 @@ def read_numbers(value: Any, name: str) -> Tensor:
     """A float64 copy of `value`, with NaN for nulls. Dates and durations count days."""
     if (frame := _frame(value)) is None:
         if isinstance(value, np.ma.MaskedArray):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         elif isinstance(value, pd.DatetimeIndex):
             return read_numbers(value.to_series(), name)
         timed = isinstance(value, np.ndarray) and value.dtype.kind in "mM"
@@ -111,7 +113,9 @@ def read_numbers(value: Any, name: str) -> Tensor:
         elif column.dtype.is_numeric() or column.dtype == nw.Boolean:
             columns.append(column.cast(nw.Float64).to_numpy())
         else:
-            raise ValueError(f"`{name}` has the column {column.name!r} of type {column.dtype}. Encode it as numbers, or drop it.")
+            raise ValueError(
+                f"`{name}` has the column {column.name!r} of type {column.dtype}. Encode it as numbers, or drop it."
+            )
     numbers = as_tensor(np.stack(columns, 1), name)
     return numbers if _column_names(value) else numbers[:, 0]
 
@@ -124,7 +128,9 @@ def read_inputs(X: Any, name: str, columns: list[str] | None = None, width: int 
         X = _frame(X)[:, [names.index(column) for column in columns]].to_native()
     X = as_inputs(read_numbers(X, name), name, width)
     if X.dim() != 2 or len(X) == 0:
-        raise ValueError(f"`{name}` has shape {tuple(X.shape)}. Pass a matrix with a row for each input, and at least one.")
+        raise ValueError(
+            f"`{name}` has shape {tuple(X.shape)}. Pass a matrix with a row for each input, and at least one."
+        )
     return X
 
 
@@ -132,7 +138,9 @@ def _labels(task: Any, rows: int) -> np.ndarray:
     """A label for each row. One label stands for all of them."""
     labels = _array(task)
     if labels.shape not in ((), (rows,)):
-        raise ValueError(f"`task` has shape {labels.shape}, but `X` has {rows} rows. Pass a vector with a task for each.")
+        raise ValueError(
+            f"`task` has shape {labels.shape}, but `X` has {rows} rows. Pass a vector with a task for each."
+        )
     if np.any(pd.isna(labels)):
         raise ValueError("`task` is missing in some rows. Give each row a task, or drop those rows.")
     if labels.dtype.kind == "f":
@@ -175,7 +183,9 @@ def _known_noise(known_noise: Any, shape: tuple[int, ...], observed: Any = slice
         return None
     noise = read_numbers(known_noise, "known_noise")
     if noise.shape != shape:
-        raise ValueError(f"`known_noise` has shape {tuple(noise.shape)}. It needs a variance for each value of y, {shape}.")
+        raise ValueError(
+            f"`known_noise` has shape {tuple(noise.shape)}. It needs a variance for each value of y, {shape}."
+        )
     noise = noise.flatten()[observed]
     if not holds(noise.isfinite() & (noise >= 0)):
         raise ValueError("`known_noise` must hold finite variances, zero or more, wherever y is observed.")
@@ -227,5 +237,7 @@ def read_training(
         labels, rows = _declare(_distinct(given), tasks, num_tasks), (~y.isnan()).nonzero()[:, 0]
         codes = _encode(given, labels, "task")[rows]
     observed = ~y.isnan()
-    table = Table(X[rows], codes.contiguous(), y[observed], _known_noise(known_noise, tuple(y.shape), observed.flatten()))
+    table = Table(
+        X[rows], codes.contiguous(), y[observed], _known_noise(known_noise, tuple(y.shape), observed.flatten())
+    )
     return table, Schema(X.shape[1], columns, labels, y.dim() == 2, classes), observed

@@ -72,7 +72,9 @@ class Defaults:
             if not kernel.hypers["period"].given:
                 periods = [self.scales.period(column) for column in kernel.columns or range(len(sd))]
                 defaults["period"] = self.positive(torch.stack(periods), 0.5)
-            return self._filled(kernel, lengthscale=self.positive(torch.full_like(sd, 0.5 * len(sd) ** 0.5), 1.0), **defaults)
+            return self._filled(
+                kernel, lengthscale=self.positive(torch.full_like(sd, 0.5 * len(sd) ** 0.5), 1.0), **defaults
+            )
         # Distances grow as the root of the number of columns, and so must lengthscales.
         lengthscale = self.positive(sd * len(sd) ** 0.5, 1.5)
         return self._filled(kernel, lengthscale=replace(lengthscale, value=lengthscale.value / shorter), **defaults)
@@ -85,7 +87,9 @@ class Defaults:
         one = self.scales.f_sd.new_ones(())
         if isinstance(kernel, MultitaskProduct):
             factor = self._input(kernel.parts[1], one, held=True)
-            return kernel.replaced([self._across(kernel.parts[0], count, index, outside * self._amplitude(factor)), factor])
+            return kernel.replaced(
+                [self._across(kernel.parts[0], count, index, outside * self._amplitude(factor)), factor]
+            )
         if not isinstance(kernel, ICM | Independent):
             return kernel.replaced([self._across(part, count, index, outside) for part in kernel.parts])
         q, free = next(index), any(not h.fixed for h in kernel.hypers.values())
@@ -103,7 +107,7 @@ class Defaults:
         sd = sd * (share / self._amplitude(inner)).sqrt()
         return self._filled(kernel, [inner], **self._task_covariance(kernel, sd, q))
 
-    def _task_covariance(self, kernel: ICM, sd: Tensor, q: int) -> dict[str, Hyper]:
+    def _task_covariance(self, kernel: MultitaskKernel, sd: Tensor, q: int) -> dict[str, Hyper]:
         T, loadings = len(sd), self.scales.principal_loadings
         if "W" not in kernel.hypers:
             factor = kernel.hypers["cholesky"]
@@ -112,7 +116,9 @@ class Defaults:
         rank = kernel.hypers["W"].shape[1]
         # With no diagonal, the terms need different columns to span the tasks between them.
         columns = torch.arange(rank) + (0 if "diagonal" in kernel.hypers else q * rank)
-        W = 0.9 * loadings[:, columns % T] / (1 + columns // T) + 0.05 * kernel.hypers["W"].value * (not kernel.hypers["W"].given)
+        W = 0.9 * loadings[:, columns % T] / (1 + columns // T) + 0.05 * kernel.hypers["W"].value * (
+            not kernel.hypers["W"].given
+        )
         return {
             "W": self.real(sd[:, None] * W, sd.new_zeros(()), sd[:, None]),
             "diagonal": self.positive(0.1 * sd.square(), 2.0),

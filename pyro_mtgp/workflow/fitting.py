@@ -47,9 +47,13 @@ def fit(
         raise TypeError(f"`model` must be a MultitaskGP or a Pyro model, but is a {type(model).__name__}.")
     table = isinstance(model, MultitaskGP)
     if table and (args or kwargs):
-        raise TypeError(f"A MultitaskGP holds its own data, so `fit` takes no more arguments, but got {[*args, *kwargs]}.")
+        raise TypeError(
+            f"A MultitaskGP holds its own data, so `fit` takes no more arguments, but got {[*args, *kwargs]}."
+        )
     if batch_size is not None and not table:
-        raise ValueError("`batch_size` is for a MultitaskGP. In your own model, give the data plate a `subsample_size`.")
+        raise ValueError(
+            "`batch_size` is for a MultitaskGP. In your own model, give the data plate a `subsample_size`."
+        )
     with seeded(seed), tqdm(desc="fit", unit=" steps", disable=not progress) as bar, pyro.poutine.block():
 
         def report(steps: int, loss: float) -> None:
@@ -63,7 +67,9 @@ def fit(
             bar.set_description(f"fit ({model.method}{f', batches of {batch_size}' if batch_size else ''})")
             # With Gaussian noise and all rows the optimal q(u) is known, so the fit need not search for it.
             program = partial(model.run, joint=None if batch_size else model.joint)
-            trained = train(partial(program, model.data, batch_size=batch_size), max_steps, report, coupled, model.restarts)
+            trained = train(
+                partial(program, model.data, batch_size=batch_size), max_steps, report, coupled, model.restarts
+            )
             posterior: Posterior = TablePosterior(model, program, (model.data,), {}, trained)
         else:
             args, kwargs = copied(args), copied(kwargs)

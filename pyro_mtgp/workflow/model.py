@@ -89,7 +89,13 @@ class MultitaskGP:
                 raise ValueError(f'`{name}` goes with likelihood="gaussian". Leave it out.')
         binary = likelihood in ("bernoulli", Probit)
         data, self.schema, self.observed = read_training(
-            X, y, task, tasks=tasks, num_tasks=getattr(kernel, "num_tasks", None), known_noise=known_noise, binary=binary
+            X,
+            y,
+            task,
+            tasks=tasks,
+            num_tasks=getattr(kernel, "num_tasks", None),
+            known_noise=known_noise,
+            binary=binary,
         )
         if transform and not holds(data.y > 0):
             raise ValueError(f'`y` holds {float(data.y.min())}, but transform="log" needs positive values.')
@@ -176,8 +182,8 @@ class MultitaskGP:
 
     def solver(self) -> Any:
         """How an exact GP would treat the training rows, which says what it would cost."""
-        marginal = self.marginal(GP("f", self.kernel))
-        return marginal.process.solver(marginal.prior, marginal.rows)
+        marginal = self.marginal(exact := GP("f", self.kernel))
+        return exact.solver(marginal.prior, marginal.rows)
 
     def _noise_at(self, rows: Table, variance: Tensor | None = None) -> dict[str, Any]:
         variance = self._task_noise() if variance is None else variance
@@ -225,7 +231,8 @@ class MultitaskGP:
                 pyro.sample("y", self.likelihood(f(rows.X, rows.task)), obs=rows.y)
 
     def __repr__(self) -> str:
-        return f"MultitaskGP({len(self.data):,} observed values, {len(self.tasks)} task(s), {self.method}, {self.kernel!r})"
+        size = f"{len(self.data):,} observed values, {len(self.tasks)} task(s)"
+        return f"MultitaskGP({size}, {self.method}, {self.kernel!r})"
 
 
 def _on_latent(likelihood: Callable[[Any], Any], y: Tensor) -> Callable[[Latent], Likelihood]:

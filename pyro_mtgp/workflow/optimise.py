@@ -47,10 +47,16 @@ class Loss:
         """Also raises whatever keeps the model from being evaluated at its start."""
         with torch.no_grad():
             guide_trace = poutine.trace(self.guide).get_trace()
-            frames = (f for site in poutine.trace(poutine.replay(self.model, guide_trace)).get_trace().nodes.values() for f in site.get("cond_indep_stack", ()))
+            frames = (
+                f
+                for site in poutine.trace(poutine.replay(self.model, guide_trace)).get_trace().nodes.values()
+                for f in site.get("cond_indep_stack", ())
+            )
             if any((f.full_size or f.size) != f.size for f in frames):
                 return False
-            return math.isclose(*(self.elbo.loss(self.model, self.guide) for _ in range(2)), rel_tol=1e-11, abs_tol=1e-9)
+            return math.isclose(
+                *(self.elbo.loss(self.model, self.guide) for _ in range(2)), rel_tol=1e-11, abs_tol=1e-9
+            )
 
 
 def copy_of(params: Sequence[Tensor]) -> list[Tensor]:

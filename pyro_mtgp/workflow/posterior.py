@@ -81,7 +81,9 @@ class Posterior:
             for name, constraint in self.trained.snapshot.state["constraints"].items():
                 hidden |= {name, constraint.mean} if isinstance(constraint, Factor) else set()
             values = {name: value.clone() for name, value in pyro.get_param_store().items() if name not in hidden}
-        points = {name: site["value"] for name, site in self.trained.guide_trace.iter_stochastic_nodes() if name not in guides}
+        points = {
+            name: site["value"] for name, site in self.trained.guide_trace.iter_stochastic_nodes() if name not in guides
+        }
         sites = {name: unwrapped(trace.nodes[name]["fn"]) for name in observed}
         sites = {name: isinstance(fn, Marginal) for name, fn in sites.items() if isinstance(fn, Likelihood | Marginal)}
         return float(objective), sites, points | values
@@ -169,7 +171,7 @@ class Posterior:
         return use(Gaussian(f.leave_one_out(), f.rows.noise, by="row"))
 
     def summary(self) -> Any:
-        """A pandas table of the hyperparameters in the data's units, with their spread and diagnostics after `sample`."""
+        """A pandas table of the hyperparameters in the data's units, with spread and diagnostics after `sample`."""
         return summary_table(self)
 
     def to_arviz(self, draws: int = 1000) -> Any:
@@ -199,7 +201,7 @@ class TablePosterior(Posterior):
         return Prediction(logged if self.model.transform else component, count, shape, self.model.schema.outputs)
 
     def predict(self, X: Any, task: Any = None, *, known_noise: Any = None) -> Prediction:  # type: ignore[override]
-        """y at new rows. `task` has a label for each row or one for all. Wide data needs none, and gets a column a task."""
+        """y at new rows. `task` is a label for each row or one for all. Without it, wide data gets a column a task."""
         rows, shape = self.model.schema.new_rows(X, task, known_noise)
         return self._in_units(partial(self._component, "y", (rows,), {}), self._count, shape)
 
@@ -207,7 +209,7 @@ class TablePosterior(Posterior):
         return self._in_units(partial(self._left_out, "y"), 1, None)
 
     def draw_functions(self, count: int) -> Callable[..., Tensor]:
-        """Draws whole latent functions. The result maps (X, task) to (count, ...), and is differentiable in a tensor X."""
+        """Draws whole latent functions, as a map from (X, task) to (count, ...) that is differentiable in X."""
         chosen = torch.randint(self._count, (require_count(count, "count"),)).sort().values
         functions = [self.function(draw).draw_functions(1) for draw in chosen.tolist()]
         functions = [functions[i] for i in torch.randperm(count)]
@@ -216,6 +218,8 @@ class TablePosterior(Posterior):
             rows, shape = self.model.schema.new_rows(X, task)
             if isinstance(X, Tensor):  # keep its graph
                 X = X.reshape(len(X), -1).repeat_interleave(len(rows) // len(X), 0)
-            return torch.cat([f(X if isinstance(X, Tensor) else rows.X, rows.task) for f in functions]).reshape(count, *shape)
+            return torch.cat([f(X if isinstance(X, Tensor) else rows.X, rows.task) for f in functions]).reshape(
+                count, *shape
+            )
 
         return evaluate

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Prediction:
             return self._component(i, use) if isinstance(self._parts[i], Expected) else use(self._parts[i])
 
     def _average(self, use: Callable[[Any], Tensor]) -> Tensor:
-        return sum(self._apply(i, use) for i in range(len(self._parts))) / len(self._parts)
+        return reduce(torch.add, (self._apply(i, use) for i in range(len(self._parts)))) / len(self._parts)
 
     def _shaped(self, value: Tensor, lead: int = 0) -> Tensor:
         return value.reshape(*value.shape[:lead], *self.shape, *self._parts[0].event_shape)
@@ -71,7 +71,9 @@ class Prediction:
     def covariance(self) -> Tensor:
         """The joint covariance across rows and tasks, (N, N), or (NT, NT) with each input's tasks together."""
         if not isinstance(self._parts[0], Gaussian | LogGaussian):
-            raise ValueError("Only Gaussian noise gives y a `covariance` in closed form. Use `latent.covariance`, or `sample`.")
+            raise ValueError(
+                "Only Gaussian noise gives y a `covariance` in closed form. Use `latent.covariance`, or `sample`."
+            )
         total: Any = 0.0
         for i, part in enumerate(self._parts):
             offset = part.mean - self.mean.flatten()
@@ -82,7 +84,9 @@ class Prediction:
         """The log predictive density of each value of `y`. It is NaN where y is."""
         y, first = self._read(y), self._parts[0]
         if y.shape != self.shape + first.event_shape:
-            raise ValueError(f"`y` has shape {tuple(y.shape)}, but the predictions have shape {self.shape}. Match them.")
+            raise ValueError(
+                f"`y` has shape {tuple(y.shape)}, but the predictions have shape {self.shape}. Match them."
+            )
         y = y.reshape(first.shape())
         absent = y.isnan().reshape(*first.batch_shape, -1).any(-1)
         if absent.any():  # any value in the support will do as a stand-in

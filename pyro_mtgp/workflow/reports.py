@@ -52,8 +52,14 @@ def arviz_data(posterior: "Posterior", count: int) -> Any:
     if posterior.diverged is None:
         shape = (1, require_count(count, "draws"))
         with seeded(0):
-            draws = {name: site["fn"].sample(shape) for name, site in posterior.trained.guide_trace.iter_stochastic_nodes()}
-        draws = draws | {name: value.expand(shape + value.shape) for name, value in posterior.values.items() if not name.endswith(".inducing")}
+            draws = {
+                name: site["fn"].sample(shape) for name, site in posterior.trained.guide_trace.iter_stochastic_nodes()
+            }
+        draws = draws | {
+            name: value.expand(shape + value.shape)
+            for name, value in posterior.values.items()
+            if not name.endswith(".inducing")
+        }
     else:
         groups["sample_stats"] = {"diverging": posterior.diverged.numpy()}
     groups["posterior"] = {name: value.numpy() for name, value in draws.items()}
@@ -62,4 +68,8 @@ def arviz_data(posterior: "Posterior", count: int) -> Any:
         "dims": {name: list(named) for name, named in labels.items() if named},
         "coords": {dim: ticks for named in labels.values() for dim, ticks in named.items()},
     }
-    return arviz.from_dict(**groups, **options) if arviz.__version__.startswith("0.") else arviz.from_dict(groups, **options)
+    return (
+        arviz.from_dict(**groups, **options)
+        if arviz.__version__.startswith("0.")
+        else arviz.from_dict(groups, **options)
+    )

@@ -48,7 +48,9 @@ def sample(
         raise ValueError(f"`target_accept` must lie between 0 and 1, but is {target_accept!r}.")
     if init is None:
         init = fit(model, *args, seed=seed, progress=progress, **kwargs)
-    elif not isinstance(init, Posterior) or getattr(init.model, "origin", init.model) != getattr(model, "origin", model):
+    elif not isinstance(init, Posterior) or getattr(init.model, "origin", init.model) != getattr(
+        model, "origin", model
+    ):
         raise ValueError("`init` must be the result of `fit` or `sample` for this same model.")
     if args or kwargs:
         init = type(init)(init.model, init.program, copied(args), copied(kwargs), init.trained)

@@ -14,7 +14,7 @@ _SAMPLE = 10_000
 
 def spread(X: Tensor) -> Tensor:
     """Each column's standard deviation, (D,), or one where it is constant."""
-    return torch.where((X != X[0]).any(0), X.std(0, correction=0), 1.0)
+    return torch.where((X[0] != X).any(0), X.std(0, correction=0), 1.0)
 
 
 def _generator() -> torch.Generator:
@@ -99,10 +99,12 @@ class Scales:
     @cached_property
     def principal_loadings(self) -> Tensor:
         """Columns of a W, (T, T), largest first, from the tasks' correlation at the inputs they share."""
-        rows = self.order[:_SAMPLE * 5]
+        rows = self.order[: _SAMPLE * 5]
         place, task = self._inputs[1][rows], self.data.task[rows]
         seen = self.data.y.new_zeros(int(place.max()) + 1, self.num_tasks)
-        values = seen.index_put((place, task), (self.data.y[rows] - self.y_mean[task]) / self.y_sd[task], accumulate=True)
+        values = seen.index_put(
+            (place, task), (self.data.y[rows] - self.y_mean[task]) / self.y_sd[task], accumulate=True
+        )
         seen.index_put_((place, task), seen.new_ones(()), accumulate=True)
         values, seen = values / seen.clamp(min=1), seen.clamp(max=1)
         # Pairs with little in common start out positively related, which the fit can undo.

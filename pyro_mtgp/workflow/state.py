@@ -63,6 +63,8 @@ def copied(arguments: Any) -> Any:
     """A model's arguments with every array copied, so that a later edit of the user's cannot reach a posterior."""
 
     def copy(x: Any) -> Any:
-        return x.clone() if isinstance(x, Tensor) and not x.requires_grad else x.copy() if isinstance(x, np.ndarray) else x
+        return (
+            x.clone() if isinstance(x, Tensor) and not x.requires_grad else x.copy() if isinstance(x, np.ndarray) else x
+        )
 
     return {k: copy(v) for k, v in arguments.items()} if isinstance(arguments, dict) else tuple(map(copy, arguments))

@@ -62,7 +62,9 @@ def train(
         else:
             value, converged = stochastic(loss, steps, report, 0.5 if deterministic else 0.2)
         if math.isinf(value):
-            raise ValueError("`model` has no finite loss or gradient at its start. Check its starting values and priors.")
+            raise ValueError(
+                "`model` has no finite loss or gradient at its start. Check its starting values and priors."
+            )
         snapshot = Snapshot()
     with snapshot.restored(), torch.no_grad(), all_rows():
         return Trained(snapshot, prune_subsample_sites(poutine.trace(guide).get_trace()), value, converged)
@@ -75,7 +77,12 @@ def _lengthscales(marginals: list[Marginal]) -> list[tuple[Tensor, Tensor]]:
         process, X = marginal.process, marginal.rows.X
         for path, owner, key in process.recipes(X.shape[1])["kernel."].walk(f"{process.name}.kernel."):
             p = store.get(path, store.get(f"{path}.mode"))
-            if key == "lengthscale" and isinstance(owner, Stationary) and not isinstance(owner, Periodic) and p is not None:
+            if (
+                key == "lengthscale"
+                and isinstance(owner, Stationary)
+                and not isinstance(owner, Periodic)
+                and p is not None
+            ):
                 sd = spread(owner.select(X))
                 found.append((p, (sd * len(sd) ** 0.5 if p.numel() > 1 else sd.norm()).log().expand_as(p)))
     return found
