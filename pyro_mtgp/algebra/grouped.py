@@ -13,7 +13,7 @@ def row_dot(A: Tensor, B: Tensor) -> Tensor:
     """Aᵢ · Bᵢ, (N,). Without a gradient to record, it makes no temporary of their size."""
     if torch.is_grad_enabled():
         return torch.linalg.vecdot(A, B)
-    return (A[:, None] @ B[..., None]).view(-1)
+    return A[:, None].bmm(B[..., None]).view(-1)
 
 
 def joined(parts: list[Tensor]) -> Tensor:

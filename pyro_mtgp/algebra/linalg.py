@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LEAF = 128
+_SPLIT = 192
 OVERFLOW = "It holds NaN or infinity, so a hyperparameter has overflowed: give it a prior, or fix it."
 
 
@@ -46,40 +47,46 @@ def half_log_det(L: Tensor) -> Tensor:
 
 
 def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
-    """LB or LᵀB for lower-triangular L. With no gradient to record, it skips L's zero corner."""
-    if torch.is_grad_enabled() or L.shape[:-2].numel() * B.shape[:-2].numel() > 1:
-        return (L.mT if transpose else L) @ B
-    product = B.new_empty(max(L.shape[:-2], B.shape[:-2], key=len) + B.shape[-2:])
-
-    def fill(L: Tensor, B: Tensor, out: Tensor) -> None:
-        h = len(L) // 16 * 8
-        if h < 96:
-            torch.mm(L.T if transpose else L, B, out=out)
-        elif transpose:
-            torch.mm(L[:, :h].T, B, out=out[:h])
-            fill(L[h:, h:], B[h:], out[h:])
-        else:
-            fill(L[:h, :h], B[:h], out[:h])
-            torch.mm(L[h:], B, out=out[h:])
-
-    fill(*(x if x.dim() == 2 else x[0] for x in (L, B, product)))
+    """LB or LᵀB for lower-triangular L, (n, n) or (G, n, n). Without a gradient, it may skip L's zero corner."""
+    if B.dim() == 3 and B.shape[0] == 1 == L.shape[:-2].numel():
+        return lower_product(L if L.dim() == 2 else L[0], B[0], transpose)[None]
+    if L.shape[-1] < _SPLIT or torch.is_grad_enabled() or max(L.dim(), B.dim()) > 2:
+        L = L.mT if transpose else L
+        return L.expand(B.shape[0], -1, -1).bmm(B) if B.dim() == 3 else L @ B
+    _fill_product(L, B, product := B.new_empty(B.shape), transpose=transpose)
     return product
+
+
+def _fill_product(L: Tensor, B: Tensor, out: Tensor, *, transpose: bool) -> None:
+    h = L.shape[0] // 16 * 8
+    if L.shape[0] < _SPLIT:
+        torch.mm(L.T if transpose else L, B, out=out)
+    elif transpose:
+        torch.mm(L[:, :h].T, B, out=out[:h])
+        _fill_product(L[h:, h:], B[h:], out[h:], transpose=True)
+    else:
+        _fill_product(L[:h, :h], B[:h], out[:h], transpose=False)
+        torch.mm(L[h:], B, out=out[h:])
 
 
 def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
     """total += AᵀB for A and B of shape (N, n), where both sides are known to be symmetric."""
-    if torch.is_grad_enabled() or len(A) * len(total) < 50_000:
+    N, n = A.shape
+    if torch.is_grad_enabled() or N * n < 50_000:
         return total.addmm_(A.T, B)
-    if len(A) % 2:
+    if N % 2:
         total.addr_(A[-1], B[-1])
+        A, B = A[:-1], B[:-1]
     # BLAS shares a small result badly between threads, so the rows go as a batch of two halves.
-    left, right = (x[: len(A) // 2 * 2].unflatten(0, (2, -1)) for x in (A, B))
+    left, right = A.reshape(2, -1, n).mT, B.reshape(2, -1, n)
+    if (strips := min(6, round(n / 112))) < 2:
+        return total.add_(torch.bmm(left, right).sum(0))
     # torch has no syrk. Finding the lower triangle in strips, and mirroring it, saves up to half of the work.
-    n, strips = len(total), min(6, max(1, round(len(total) / 112)))
-    for start in range(0, n, width := -(-n // strips // 8) * 8 or 8):
+    for start in range(0, n, width := -(-n // strips // 8) * 8):
         stop = min(n, start + width)
-        total[start:stop, :stop] += (left[..., start:stop].mT @ right[..., :stop]).sum(0)
-        total[:start, start:stop] = total[start:stop, :start].T
+        strip = total[start:stop, :stop].add_(torch.bmm(left[:, start:stop], right[..., :stop]).sum(0))
+        if start:
+            total[:start, start:stop] = strip[:, :start].T
     return total
 
 

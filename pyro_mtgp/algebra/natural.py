@@ -1,9 +1,30 @@
-"""The natural-gradient step on a Gaussian N(m, LLᵀ)."""
+"""A Gaussian N(m, LLᵀ) in blocks: its divergence from N(0, I), and the natural-gradient step."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .linalg import lower_product, try_whitener
+from .linalg import half_log_det, lower_product, try_whitener
+
+
+class _StandardKL(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, m: Tensor, L: Tensor) -> Tensor:
+        ctx.save_for_backward(m, L)
+        return 0.5 * (m.square().sum() + torch.linalg.vector_norm(L).square() - m.numel()) - half_log_det(L)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        m, L = ctx.saved_tensors
+        grad_L = grad * L
+        grad_L.diagonal(dim1=1, dim2=2).addcdiv_(grad, L.diagonal(dim1=1, dim2=2), value=-1)
+        return grad * m, grad_L
+
+
+def standard_kl(m: Tensor, L: Tensor) -> Tensor:
+    """KL(N(m, LLᵀ) ‖ N(0, I)), for m of shape (K, n) and L of shape (K, n, n)."""
+    return _StandardKL.apply(m, L)
 
 
 def natural_step(L: Tensor, grad_m: Tensor, grad_L: Tensor, size: float) -> tuple[Tensor, Tensor]:
@@ -30,4 +51,4 @@ def natural_step(L: Tensor, grad_m: Tensor, grad_L: Tensor, size: float) -> tupl
         sizes = torch.where(failed, safe.clamp(max=size / 2), size)[:, None, None]
         root, _ = attempt(sizes)
     L = lower_product(L, root.flip(-2, -1).mT)
-    return -(sizes * ((grad_m[:, None] @ L) @ L.mT))[:, 0], L
+    return -(sizes * grad_m[:, None].bmm(L).bmm(L.mT))[:, 0], L

@@ -12,7 +12,8 @@ Profile = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     """|aᵢ - bⱼ|², (N, M), for points near the origin. Equal points give exactly zero."""
-    a2, b2 = a.square().sum(1, keepdim=True), b.square().sum(1, keepdim=True)
+    b2 = b.square().sum(1, keepdim=True)
+    a2 = b2 if a is b else a.square().sum(1, keepdim=True)
     extent = float(b2.detach().max()) if len(b) else 0.0
     if extent < 1e4:
         left = torch.cat([-2 * a, a2, torch.ones_like(a2)], 1)
@@ -30,7 +31,8 @@ def _evaluate(a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor, profi
     """The scaled inputs, the covariance and its slope."""
     # Centring comes before scaling, so that a large offset costs no digits.
     centre = b.detach().mean(0)
-    a, b = (a - centre) / lengthscale, (b - centre) / lengthscale
+    scaled = (b - centre) / lengthscale
+    a, b = scaled if a is b else (a - centre) / lengthscale, scaled
     if torch.is_grad_enabled():
         return a, b, *(variance * part for part in profile(squared_distances(a, b).clone()))
     k, slope = profile(squared_distances(a, b))
@@ -52,13 +54,14 @@ class _Radial(torch.autograd.Function):
             parts = list(_evaluate(a, b, lengthscale, variance, ctx.profile))
         a, b, K, slope = parts
         H = slope * grad
-        rows, columns, Ha = H.sum(1), H.sum(0), (a.T @ H).T
-        grad_a = (H @ b - rows[:, None] * a) / lengthscale if ctx.needs_input_grad[0] else None
-        pull = torch.addcmul(Ha, columns[:, None], b, value=-1)
-        spread = rows @ a.square() - (b * (Ha + pull)).sum(0)  # Σᵢⱼ Hᵢⱼ (aᵢ - bⱼ)²
+        # One pass over H gives its sums against 1, a and a², over each column.
+        sums = torch.cat([torch.ones_like(a[:, :1]), a, a.square()], 1).T @ H
+        columns, Ha, Ha2 = sums.T.split([1, a.shape[1], a.shape[1]], 1)
+        grad_a = (H @ b - H.sum(1, keepdim=True) * a) / lengthscale if ctx.needs_input_grad[0] else None
+        pull = torch.addcmul(Ha, columns, b, value=-1)
+        spread = torch.addcmul(Ha2, b, Ha + pull, value=-1).sum_to_size(lengthscale.shape)  # Σᵢⱼ Hᵢⱼ (aᵢ - bⱼ)²
         weight = columns.sum() if K.data_ptr() == slope.data_ptr() else grad.reshape(-1) @ K.reshape(-1)
-        grad_lengthscale = (spread / lengthscale).sum_to_size(lengthscale.shape)
-        return grad_a, pull / lengthscale, grad_lengthscale, weight / variance, None
+        return grad_a, pull / lengthscale, spread / lengthscale, weight / variance, None
 
 
 def radial(a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor, profile: Profile) -> Tensor:

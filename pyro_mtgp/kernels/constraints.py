@@ -1,7 +1,7 @@
-"""A constraint that gives a value units, so that optimisers and samplers move in steps of one."""
+"""Constraints that set the scale on which optimisers and samplers move a value."""
 
 from torch import Tensor
-from torch.distributions import AffineTransform, Transform, biject_to, constraints, transform_to
+from torch.distributions import AffineTransform, ExpTransform, Transform, biject_to, constraints, transform_to
 
 
 class Scaled(constraints.Constraint):
@@ -18,3 +18,16 @@ class Scaled(constraints.Constraint):
 @transform_to.register(Scaled)
 def _scaled(constraint: Scaled) -> Transform:
     return AffineTransform(constraint.origin, constraint.unit)
+
+
+class Logarithmic(constraints.greater_than):
+    """Any positive value, reached as exp(x). torch's own constraint also multiplies by one and adds zero."""
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+
+
+@biject_to.register(Logarithmic)
+@transform_to.register(Logarithmic)
+def _logarithmic(_: Logarithmic) -> Transform:
+    return ExpTransform()

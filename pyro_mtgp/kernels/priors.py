@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Chi2, constraints
 
 from ..algebra.quadrature import LOG_2PI
-from .constraints import Scaled
+from .constraints import Logarithmic, Scaled
 
 
 class WeakPrior(dist.TorchDistribution):
@@ -25,7 +25,7 @@ class WeakPrior(dist.TorchDistribution):
         self.positive, self.loc = positive, centre.log() if positive else centre
         self.spread = torch.as_tensor(spread).to(centre).expand_as(centre)
         self._constant = -self.spread.log().sum() - 0.5 * LOG_2PI * centre.numel()
-        element = constraints.positive if positive else Scaled(centre, self.spread)
+        element = Logarithmic() if positive else Scaled(centre, self.spread)
         self._support = constraints.independent(element, centre.dim())
         super().__init__(torch.Size(), centre.shape, validate_args=False)
 

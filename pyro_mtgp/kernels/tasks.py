@@ -49,7 +49,9 @@ class Term:
     @cached_property
     def loadings(self) -> Tensor:
         """(T, J)."""
-        return self.W if self.own is None else torch.cat([self.W, self.own.diag()], 1)
+        if self.own is None:
+            return self.W
+        return torch.cat([self.W, self.own.diag()], 1) if self.rank else self.own.diag()
 
     @cached_property
     def B(self) -> Tensor:
@@ -58,7 +60,9 @@ class Term:
     @cached_property
     def task_variance(self) -> Tensor:
         """The diagonal of B, (T,)."""
-        return self.W.square().sum(1) + (0 if self.own is None else self.own.square())
+        if self.own is None:
+            return self.W.square().sum(1)
+        return self.W.square().sum(1) + self.own.square() if self.rank else self.own.square()
 
     def mix(self, latent: Tensor, power: int = 1) -> Tensor:
         """loadings**power @ latent, from (..., J, n) to (..., T, n), skipping the zeros."""

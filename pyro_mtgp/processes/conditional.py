@@ -108,7 +108,7 @@ class Conditional:
         """The mean, (..., N), and variance, (N,), of f at each row."""
         block, width = self._given_v() if self.q is None else self._given_q(len(X))
         mean, change = blocks(block, X, task, len(self.prior.Z) * len(self.whiteners) + width)
-        return self.prior.mean(X, task) + mean, self.prior.variance(X, task) + change
+        return self.prior.shifted(mean, X, task), self.prior.variance(X, task) + change
 
     def _given_v(self) -> tuple[Block, int]:
         terms = self.prior.terms

@@ -51,6 +51,10 @@ class Prior:
     def mean(self, X: Tensor, task: Tensor) -> Tensor | float:
         return self.recipes["mean."].bind(self.values, "mean.")(X, task) if "mean." in self.recipes else 0.0
 
+    def shifted(self, values: Tensor, X: Tensor, task: Tensor) -> Tensor:
+        """`values` plus the mean."""
+        return values + self.mean(X, task) if "mean." in self.recipes else values
+
     def variance(self, X: Tensor, task: Tensor) -> Tensor:
         return total([t.task_variance.index_select(0, task) * t.kernel.diagonal(X) for t in self.terms])
 

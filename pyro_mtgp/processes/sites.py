@@ -15,6 +15,7 @@ from torch.distributions import constraints, transform_to
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..checks import as_tensor, is_single
+from ..kernels.constraints import Logarithmic
 from ..kernels.hyper import Hyper
 
 _PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
@@ -69,7 +70,7 @@ class Sites:
             if name in self._displaced:
                 store.set_state(self._displaced.pop(name))
         if name not in store:
-            store.setdefault(name, start, constraint)
+            store.setdefault(name, start, Logarithmic() if constraint is constraints.positive else constraint)
             if not self.inside_model:
                 _owners[store._params[name]] = weakref.ref(self)
         return pyro.param(name, event_dim=event_dim)

@@ -17,7 +17,7 @@ from .conditional import Conditional, factorise
 from .induced import JITTER, InducedFunction, InducedProcess, require_factor_fits
 from .optimal import Optimal
 from .sites import by_particle, plate_shape, sample_with_guide, users_plates
-from .variational import Factor, WhitenedNormal
+from .variational import Factor, StandardNormal, WhitenedNormal
 
 MAX_COUPLED_BY_DEFAULT = 2_000
 
@@ -38,7 +38,7 @@ class SparseGP(InducedProcess):
         # Pyro's samplers cast every site to the potential's dtype, so a float32 model must stay float32.
         dtype = torch.float32 if self.inducing.single else torch.float64
         zeros = self.inducing.value.new_zeros(self.num_latent * self.M, dtype=dtype)
-        self._standard = dist.Independent(dist.Normal(zeros, 1.0, validate_args=False), 1, validate_args=False)
+        self._normal = dist.Normal(zeros, 1.0, validate_args=False)
 
     def __call__(self) -> InducedFunction:
         """Samples the hyperparameters that have priors, then the whitened u, and returns f."""
@@ -47,9 +47,9 @@ class SparseGP(InducedProcess):
             raise ValueError(
                 f'Call the GP "{self.name}" outside the data plate, as f = gp(), and f(X, task) inside it.'
             )
-        priors = self.priors(self.width)
-        u, q = sample_with_guide(self.site, self._standard, {"gp": self})
-        v = [part.double() for part in by_particle(u, self._standard.event_shape, self.site)]
+        priors, standard = self.priors(self.width), StandardNormal(self._normal)
+        u, q = sample_with_guide(self.site, standard, {"gp": self})
+        v = [part.double() for part in by_particle(u, standard.event_shape, self.site)]
         factors = [factorise(prior, self.jitter) for prior in priors]
         if len(priors) == 1 < len(v):  # draws of u alone share all of the work
             v = [torch.stack(v)]
@@ -58,7 +58,7 @@ class SparseGP(InducedProcess):
         if q is None:
             return f
         # With q at hand, the analytic KL replaces its estimate at the sampled u, and f integrates over q.
-        pyro.factor(f"{self.name}.kl", q.log_prob(u) - self._standard.log_prob(u) - q.kl())
+        pyro.factor(f"{self.name}.kl", q.hold(u) - standard.hold(u) - q.kl())
         return replace(f, particles=[replace(c, v=q.loc, q=q) for c in sampled], sampled=f)
 
     def guide(self, *_args: Any, coupled: bool | None = None, **_kwargs: Any) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Transform, constraints, transform_to
 
 from ..algebra.linalg import half_log_det, outer, solve_lower
+from ..algebra.natural import standard_kl
 from ..algebra.quadrature import LOG_2PI
 from ..kernels.tasks import Term
 from .conditional import Excess, prior_diagonal
@@ -41,7 +42,45 @@ class _LowerTriangle(Transform):
 transform_to.register(Factor, lambda _: _LowerTriangle())
 
 
-class WhitenedNormal(dist.TorchDistribution):
+class _Cancelling:
+    """A density that can be held constant at one value, where the ELBO both adds and subtracts it."""
+
+    _memo: dict[str, Tensor]
+    """Shared with the copies that plates make."""
+
+    def _log_density(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._memo["log_prob"] if value is self._memo.get("held") else self._log_density(value)
+
+    def hold(self, value: Tensor) -> Tensor:
+        self._memo.update(held=value, log_prob=self._log_density(value).detach())
+        return self._memo["log_prob"]
+
+
+class StandardNormal(_Cancelling, dist.Independent):
+    """The prior of the whitened variables."""
+
+    def __init__(self, normal: Any) -> None:
+        super().__init__(normal, 1, validate_args=False)
+        self._memo = {}
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "StandardNormal":
+        other = StandardNormal(self.base_dist.expand(torch.Size(batch_shape) + self.event_shape))
+        other._memo = self._memo
+        return other
+
+    def _log_density(self, value: Tensor) -> Tensor:
+        return _standard_density(value, self.batch_shape)
+
+
+def _standard_density(x: Tensor, batch_shape: torch.Size) -> Tensor:
+    density = -0.5 * (x.square().sum(-1) + x.shape[-1] * LOG_2PI)
+    return density + density.new_zeros(batch_shape) if batch_shape else density
+
+
+class WhitenedNormal(_Cancelling, dist.TorchDistribution):
     """N(m, LLᵀ) in K independent blocks: m is (K, n) and L is (K, n, n), and a draw is (Kn,).
 
     It has no registered KL divergence on purpose. `TraceMeanField_ELBO` would use one in place
@@ -53,37 +92,33 @@ class WhitenedNormal(dist.TorchDistribution):
     has_rsample = True
 
     def __init__(self, m: Tensor, L: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
-        self.m, self.L, self.loc = m, L, m.flatten()
-        self._half_log_det = half_log_det(L)
-        self._last: dict[str, Tensor] = {}
+        self.m, self.L, self.loc, self._memo = m, L, m.flatten(), {}
         super().__init__(torch.Size(batch_shape), self.loc.shape, validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "WhitenedNormal":
         other = WhitenedNormal(self.m, self.L, batch_shape)
-        other._last = self._last
+        other._memo = self._memo
         return other
 
     def colour(self, noise: Tensor) -> Tensor:
-        columns = noise.reshape(-1, *self.m.shape).permute(1, 2, 0)
-        return (self.L @ columns).permute(2, 0, 1).reshape(noise.shape)
+        rows = noise.reshape(-1, *self.m.shape).transpose(0, 1)
+        return rows.bmm(self.L.mT).transpose(0, 1).reshape(noise.shape)
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         noise = self.loc.new_empty(self.shape(torch.Size(sample_shape))).normal_()
-        self._last.update(noise=noise, value=self.loc + self.colour(noise))
-        return self._last["value"]
+        self._memo.update(noise=noise, drawn=self.loc + self.colour(noise))
+        return self._memo["drawn"]
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        if value is self._last.get("value"):
-            noise = self._last["noise"]
+    def _log_density(self, value: Tensor) -> Tensor:
+        if value is self._memo.get("drawn"):
+            noise = self._memo["noise"]
         else:
             columns = (value - self.loc).reshape(-1, *self.m.shape).permute(1, 2, 0)
             noise = solve_lower(self.L, columns).permute(2, 0, 1).reshape(value.shape)
-        log_prob = -0.5 * (noise.square().sum(-1) + len(self.loc) * LOG_2PI) - self._half_log_det
-        return log_prob + log_prob.new_zeros(self.batch_shape) if self.batch_shape else log_prob
+        return _standard_density(noise, self.batch_shape) - half_log_det(self.L)
 
     def kl(self) -> Tensor:
-        """KL(q ‖ N(0, I))."""
-        return 0.5 * (self.loc @ self.loc + self.L.square().sum() - len(self.loc)) - self._half_log_det
+        return standard_kl(self.m, self.L)
 
     @property
     def mean(self) -> Tensor:
