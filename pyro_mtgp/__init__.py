@@ -6,9 +6,13 @@ from .kernels.base import Kernel
 from .kernels.inputs import Linear, Matern12, Matern32, Matern52, Periodic, SquaredExponential
 from .kernels.priors import LKJCholesky
 from .kernels.tasks import ICM, LMC, Independent
+from .likelihoods.classes import Logit, Ordinal, Probit
+from .likelihoods.counts import Binomial, NegativeBinomial, Poisson
 from .likelihoods.expected import Expected
 from .likelihoods.gaussian import Gaussian
-from .likelihoods.probit import Probit
+from .likelihoods.mixed import Mixed
+from .likelihoods.mixtures import Heteroscedastic, StudentT
+from .likelihoods.multiclass import RobustMax, Softmax
 from .processes.collapsed import CollapsedGP
 from .processes.exact import GP
 from .processes.means import LinearMean
@@ -25,25 +29,35 @@ __all__ = [
     "ICM",
     "LMC",
     "AutoSVGP",
+    "Binomial",
     "CollapsedGP",
     "Expected",
     "Gaussian",
+    "Heteroscedastic",
     "Independent",
     "Kernel",
     "LKJCholesky",
     "Linear",
     "LinearMean",
+    "Logit",
     "Matern12",
     "Matern32",
     "Matern52",
+    "Mixed",
     "MultitaskGP",
     "NaturalGradient",
+    "NegativeBinomial",
+    "Ordinal",
     "Periodic",
+    "Poisson",
     "Posterior",
     "Prediction",
     "Probit",
+    "RobustMax",
+    "Softmax",
     "SparseGP",
     "SquaredExponential",
+    "StudentT",
     "fit",
     "fixed",
     "sample",

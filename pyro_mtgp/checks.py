@@ -60,8 +60,8 @@ def as_inputs(X: Any, name: str = "X", width: int | None = None) -> Tensor:
     return X
 
 
-def as_tasks(task: Any, X: Tensor, num_tasks: int) -> Tensor:
-    """The task of each row of X, (N,), as integers below `num_tasks`."""
+def as_tasks(task: Any, X: Tensor, num_tasks: int, matrix: bool = False) -> Tensor:
+    """The task of each row of X, (N,), as integers below `num_tasks`. `matrix` admits several a row, (N, C)."""
     rows = X.shape[-2]
     if task is None:
         if num_tasks > 1:
@@ -72,7 +72,7 @@ def as_tasks(task: Any, X: Tensor, num_tasks: int) -> Tensor:
         if not holds(task.isfinite() & (task == task.round())):
             raise ValueError("`task` must hold whole numbers, but some are fractional or missing.")
         task = task.long()
-    if task.shape != (rows,):
+    if task.shape != (rows,) and not (matrix and task.dim() == 2 and task.shape[0] == rows and task.shape[1] > 1):
         raise ValueError(
             f"`task` has shape {tuple(task.shape)}, but `X` has {rows} rows. Pass a vector with a task for each."
         )
@@ -95,17 +95,22 @@ def require_rows(value: Tensor, name: str, rows: int, constant: bool = False) ->
 
 
 def as_noise(variance: Any, name: str, task: Tensor, num_tasks: int, by: By) -> Tensor:
-    """A noise variance that broadcasts against the rows: (), (..., 1) or (..., N)."""
-    variance, rows = as_tensor(variance, name), len(task)
+    return as_positive(variance, name, task, num_tasks, by, " It is a variance, in the squared units of y.")
+
+
+def as_positive(value: Any, name: str, task: Tensor, num_tasks: int, by: By, hint: str = "") -> Tensor:
+    """A likelihood's parameter, for all rows, each task or each row, as (), (..., 1) or (..., N)."""
+    value, rows = as_tensor(value, name), len(task)
     # A sampler's proposal may underflow to zero or overflow, which is a divergence and no error.
-    if not holds(~(variance < 0) if variance.requires_grad else (variance > 0) & variance.isfinite()):
-        raise ValueError(f"`{name}` must be positive and finite. It is a variance, in the squared units of y.")
+    if not holds(~(value < 0) if value.requires_grad else (value > 0) & value.isfinite()):
+        raise ValueError(f"`{name}` must be positive and finite.{hint}")
     if by not in (None, "row", "task"):
         raise ValueError(f'`by` must be "row" or "task", but is {by!r}.')
-    count = variance.shape[-1:].numel()
+    count = value.shape[-1:].numel()
     if count == num_tasks > 1 and by != "row":
-        by_task = variance.index_select(-1, task)
-        if by is None and count == rows and not holds(by_task == variance):
+        # Under vectorised particles, a site that is sampled outside the data plate has a spare dimension for it.
+        by_task = (value.squeeze(-2) if value.dim() > 2 else value).index_select(-1, task)
+        if by is None and count == rows and not holds(by_task == value):
             raise ValueError(
                 f"`{name}` has {count} values, and there are {count} rows and {count} tasks. "
                 'Say which it follows, with by="row" or by="task".'
@@ -116,5 +121,5 @@ def as_noise(variance: Any, name: str, task: Tensor, num_tasks: int, by: By) -> 
             f"`{name}` has {count} values, but there are {rows} rows and {num_tasks} tasks. "
             f"Give one value, or one for each {by or 'row or task'}."
         )
-    require_rows(variance, name, rows, constant=True)
-    return variance
+    require_rows(value, name, rows, constant=True)
+    return value

@@ -90,3 +90,9 @@ def sparse_model(gp, X, task, y, likelihood, batch_size=None):
             pyro.sample("y", likelihood(f(X[i], task[i])), obs=y[i] if observe else None)
 
     return model
+
+
+def latent(mean, variance):
+    """Independent latent values with these moments: far from Z and from each other, and then rescaled."""
+    gp = mt.SparseGP("unit", mt.Matern52(mt.fixed(1.0), mt.fixed(1.0)), inducing=mt.fixed([[-1e3]]))
+    return variance**0.5 * gp()(1e3 * np.arange(len(mean))) + mean

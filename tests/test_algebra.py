@@ -6,7 +6,7 @@ from scipy import integrate, special, stats
 from torch.autograd import gradcheck, gradgradcheck
 
 import pyro_mtgp as mt
-from pyro_mtgp.algebra import grouped, linalg, quadrature, radial
+from pyro_mtgp.algebra import grouped, linalg, links, quadrature, radial
 from pyro_mtgp.algebra.natural import natural_step
 
 
@@ -47,7 +47,7 @@ def test_factor_adjoints():
 
 
 def test_probit_adjoint():
-    both_orders(lambda m, s: quadrature.expected_log_ndtr(m, s.exp(), 32), random(5), random(5))
+    both_orders(lambda m, s: links.expected_log_ndtr(m, s.exp()), random(5), random(5))
 
 
 @pytest.mark.parametrize("shape", [(131,), (601,), (1, 530), (3, 270)])
@@ -86,7 +86,7 @@ def test_natural_step_follows_its_definition(size):
 @pytest.mark.parametrize("mean", [-300.0, -40.0, -3.0, 0.0, 9.0, 60.0])
 def test_probit_is_right_in_both_tails(mean):
     m = torch.tensor([mean], dtype=torch.float64, requires_grad=True)
-    value = quadrature.expected_log_ndtr(m, torch.tensor([0.7]).double(), 32)
+    value = links.expected_log_ndtr(m, torch.tensor([0.7]).double())
     value.backward()
 
     def expect(fn):

@@ -58,6 +58,11 @@ def add_grouped_gram(total: Tensor, A: Tensor, weight: Tensor, group: Tensor) ->
     return total
 
 
+def grouped_sum(A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
+    """Σ weightᵢ Aᵢ over the rows of each of `count` groups, (count, n)."""
+    return weight[None] @ A if count == 1 else A.new_zeros(count, A.shape[1]).index_add(0, group, A * weight[:, None])
+
+
 class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, A: Tensor, weights: Tensor, P: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,10 +82,7 @@ class _Moments(torch.autograd.Function):
             )
         if ctx.needs_input_grad[2]:
             grad_P = add_grouped_gram(P.new_zeros(P.shape), A, quadratic, group)
-        grad_weights = (
-            linear[None] @ A if len(P) == 1 else torch.zeros_like(weights).index_add(0, group, A * linear[:, None])
-        )
-        return grad_A, grad_weights, grad_P, None
+        return grad_A, grouped_sum(A, linear, group, len(P)), grad_P, None
 
 
 def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,11 @@
-"""Deterministic expectations under one-dimensional Gaussians."""
+"""Deterministic integrals of any function against one-dimensional Gaussians.
+
+Each function takes its nodes along a new first dimension, a few at a time so that memory stays bounded.
+Nodes are placed without gradients, so the gradient of a result is the same rule applied to the derivative.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -10,6 +14,9 @@ import torch
 from torch import Tensor
 
 LOG_2PI = math.log(2 * math.pi)
+NODES = 32
+Rule = Iterable[tuple[Tensor, Tensor]]
+"""Batches of nodes for N(0, 1), and their weights up to a constant."""
 
 
 @cache
@@ -24,71 +31,153 @@ def gauss_hermite(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
     return nodes, weights
 
 
-def expectation(fn: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor, count: int) -> Tensor:
-    """E[fn(f)] for f ~ N(mean, variance). `fn` gets the nodes along a new first dimension."""
-    nodes, weights = gauss_hermite(count, mean)
-    f = torch.addcmul(mean, variance.sqrt(), nodes.view(-1, *[1] * mean.dim()))
-    return torch.tensordot(weights, fn(f).double(), 1)
+def batches(values: Tensor, like: Tensor) -> tuple[Tensor, ...]:
+    """`values`, (K,), as a new first dimension of `like`, in pieces that stay in cache."""
+    return values.to(like).view(-1, *[1] * like.dim()).split(max(1, 2**18 // max(1, int(like.numel()))))
 
 
-def log_expectation(log_fn: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor) -> Tensor:
+def _grid(start: float, end: float, count: int) -> Tensor:
+    return torch.linspace(start, end, count, dtype=torch.float64)
+
+
+def hermite_rule(count: int, like: Tensor) -> Rule:
+    return zip(*(batches(part, like) for part in gauss_hermite(count, like)), strict=True)
+
+
+def knee_rule(knee: Tensor, width: Tensor, reach: float = 8.5) -> Iterator[tuple[Tensor, Tensor]]:
+    """For a function that bends within `width` of `knee`, both in standard deviations from the mean.
+
+    It is the trapezoid rule on a grid whose spacing grows with the distance from the knee. So it
+    resolves the bend and the Gaussian at once, with nodes as many as the logarithm of their ratio.
+    """
+    knee, width = torch.broadcast_tensors(knee.detach().clamp(-30, 30), width.detach().clamp(1e-8, 30))
+    low, high = ((-reach - knee) / width).asinh(), ((reach - knee) / width).asinh()
+    count = 160 if torch.jit.is_tracing() else max(NODES, math.ceil(float((high - low).nan_to_num().max()) / 0.12))
+    for share in batches(_grid(0, 1, count), knee):
+        growth = torch.lerp(low, high, share).exp()
+        x = torch.addcmul(knee, width / 2, growth - 1 / growth)
+        yield x, (growth + 1 / growth) * (-0.5 * x.square()).exp()
+
+
+def average(fn: Callable[[Tensor], Tensor], rule: Rule) -> Tensor:
+    """E[fn(x)] for x ~ N(0, 1). `fn` may add dimensions on the right."""
+    total: Any = 0.0
+    mass: Any = 0.0
+    for x, weights in rule:
+        values = fn(x)
+        weights = weights[(..., *[None] * (values.dim() - weights.dim()))]
+        total, mass = total + (weights * values).sum(0), mass + weights.sum(0)
+    return total / mass
+
+
+def expectation(fn: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor, count: int | None = None) -> Tensor:
+    """E[fn(f)] for f ~ N(mean, variance), by `count` Gauss-Hermite nodes.
+
+    By default it checks that those have resolved `fn`. If not, it finds the sharpest bend and places nodes there.
+    """
+    stddev = variance.sqrt()
+
+    def at(x: Tensor) -> Tensor:
+        return fn(torch.addcmul(mean, stddev, x)).double()
+
+    if count is not None:
+        return average(at, hermite_rule(count, mean))
+    values = torch.cat([at(x) for x, _ in hermite_rule(NODES, mean)])
+    if not torch.jit.is_tracing() and _resolved(values.detach()):
+        return torch.tensordot(gauss_hermite(NODES, mean)[1], values, 1)
+    with torch.no_grad():
+        like = values.new_zeros(values.shape[1 : 1 + mean.dim()])
+        knee, width = _sharpest_bend(at, like)
+    return average(at, knee_rule(knee, width, reach=10))
+
+
+@cache
+def _last_coefficients() -> np.ndarray:
+    """The map from values at the nodes to the last four coefficients of their orthonormal Hermite series."""
+    nodes, weights = _hermite(NODES)
+    basis = np.polynomial.hermite_e.hermevander(nodes, NODES - 1)[:, -4:]
+    return (weights[:, None] * basis / np.sqrt(weights @ basis**2)).T
+
+
+def _resolved(values: Tensor) -> bool:
+    """The rule is exact to twice the degree of the series, so its error is about the square of these terms."""
+    last = torch.tensordot(torch.from_numpy(_last_coefficients()).to(values), values, 1)
+    return not bool((last.abs() > 1e-5 + 1e-9 * values[NODES // 2].abs()).any())
+
+
+def _sharpest_bend(fn: Callable[[Tensor], Tensor], like: Tensor, log: bool = False) -> tuple[Tensor, Tensor]:
+    """Zooms in on the largest fourth difference, weighted by the Gaussian, and by exp(fn) if that is a `log`."""
+    knee, spacing = torch.zeros_like(like), 4.8
+    for _ in range(4):
+        spacing /= 6
+        points = [knee + spacing * steps for steps in batches(_grid(-12, 12, 25), like)]
+        x, values = torch.cat(points)[2:-2], torch.cat([fn(x) for x in points])
+        bend = values.diff(4, 0).abs().reshape(*x.shape, -1).sum(-1)
+        score = (bend.log() - 0.5 * x.square() + (values[2:-2] if log else 0)).nan_to_num(-math.inf)
+        knee = x.gather(0, score.argmax(0, keepdim=True))[0]
+    return knee, spacing * (knee.square() / 8).exp()  # a bend far out has little weight, and needs few nodes
+
+
+def log_expectation(
+    log_fn: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor, *, concave: bool = True
+) -> Tensor:
     """log E[exp log_fn(f)] for f ~ N(mean, variance), where the integrand may be narrow or far out.
 
-    Finds the integrand's peak, then applies the trapezoid rule on a grid whose spacing grows
-    in proportion to the distance from it, and so resolves every width at once.
+    Unless `log_fn` is `concave`, the integrand may have a second peak, which it looks for.
+    """
+    stddev = variance.sqrt()
+
+    def at(x: Tensor) -> Tensor:
+        return log_fn(torch.addcmul(mean, stddev, x))
+
+    with torch.no_grad():
+        knee = None if concave else _sharpest_bend(at, mean, log=True)[0]
+    return log_integral(lambda x: at(x) - 0.5 * (x.square() + LOG_2PI), mean, knee)
+
+
+def log_integral(log_fn: Callable[[Tensor], Tensor], like: Tensor, knee: Tensor | None = None) -> Tensor:
+    """log ∫ exp log_fn(x) dx, for integrands of the shape of `like` that peak within 10,000 of zero.
+
+    It cuts the line at the peak, at any `knee`, and on each side where the integrand dies away. The tanh-sinh
+    rule then crowds nodes at the ends of each piece, which is where a spike or a cliff lies.
     """
 
-    def grid(end: float, count: int) -> Tensor:
-        return torch.linspace(-end, end, count, dtype=mean.dtype, device=mean.device).view(-1, *[1] * mean.dim())
-
     def integrand(x: Tensor) -> Tensor:
-        value = log_fn(mean + variance.sqrt() * x) - 0.5 * (x.square() + LOG_2PI)
-        return value.nan_to_num(-math.inf, neginf=-math.inf)
+        return log_fn(x).nan_to_num(-math.inf, -math.inf, -math.inf)
 
-    peak = torch.zeros_like(mean)
-    for reach in (12.0 / 12**zoom for zoom in range(6)):
-        x = peak + grid(reach, 25)
-        peak = x.gather(0, integrand(x).argmax(0, keepdim=True))[0]
-    t, finest = grid(12.5, 251), 1e-4
-    log_width = (0.1 * finest * t.cosh()).log()
-    return (integrand(peak + finest * t.sinh()) + log_width).logsumexp(0)
+    def edge(sign: int) -> Tensor:
+        return peak + sign * _fall(lambda gap: integrand(peak + sign * gap) > top - 18, like)
 
-
-def _log_ndtr_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
-    # erfc is five times faster than log_ndtr, and as accurate until it underflows.
-    if not torch.is_grad_enabled() and x.numel() and x.min() > -35:
-        x = x * -math.sqrt(0.5)
-        twice = x.erfc()
-        return twice.log().sub_(math.log(2)), x.square_().div_(-math.log(2)).exp2_().div_(twice).mul_(
-            math.sqrt(2 / math.pi)
-        )
-    slope = math.sqrt(2 / math.pi) / torch.special.erfcx(x.clamp(max=25) * -math.sqrt(0.5))
-    return torch.special.log_ndtr(x), slope
+    with torch.no_grad():
+        peak, top = _peak(integrand, like)
+        cuts = torch.stack([edge(-1), peak, edge(1), *([] if knee is None else [knee])]).sort(0).values
+    t = _grid(-2.4, 2.4, 65)
+    shares = (math.pi * t.sinh()).sigmoid()
+    log_weights = ((t[1] - t[0]) * math.pi * t.cosh() * shares * (1 - shares)).log()
+    total = torch.full_like(like, -math.inf)
+    for start, length in zip(cuts, cuts.diff(dim=0), strict=False):
+        for share, log_weight in zip(batches(shares, like), batches(log_weights, like), strict=True):
+            part = (integrand(torch.addcmul(start, length, share)) + log_weight).logsumexp(0)
+            total = total.logaddexp(part + length.log())
+    return total
 
 
-def _expected_log_ndtr(mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    nodes, weights = gauss_hermite(count, mean)
-    stddev = variance.sqrt()
-    value, slope = _log_ndtr_and_slope(torch.addcmul(mean[..., None], stddev[..., None], nodes))
-    return value @ weights, slope @ weights, slope @ (0.5 * weights * nodes) / stddev
+def _peak(fn: Callable[[Tensor], Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
+    """Where `fn` is largest, and its value there."""
+    best, top = torch.zeros_like(like), torch.full_like(like, -math.inf)
+    near = torch.tensor([-3.0, -2, -1, 1, 2, 3], dtype=torch.float64)
+    for steps in (_grid(-10, 10, 41), *(near * 0.5 / 4**zoom for zoom in range(1, 11))):
+        centre = best
+        for step in batches(steps, like):
+            value, index = fn((t := centre + step).sinh()).max(0, keepdim=True)
+            best, top = t.gather(0, index)[0].where(value[0] > top, best), top.maximum(value[0])
+    return best.sinh(), top
 
 
-class _ExpectedLogNdtr(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, mean: Tensor, variance: Tensor, count: int) -> Tensor:
-        value, *slopes = _expected_log_ndtr(mean, variance, count)
-        ctx.count = count
-        ctx.save_for_backward(mean, variance, *slopes)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        mean, variance, *slopes = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative needs the slopes' own graph
-            _, *slopes = _expected_log_ndtr(mean, variance, ctx.count)
-        return grad * slopes[0], grad * slopes[1], None
-
-
-def expected_log_ndtr(mean: Tensor, variance: Tensor, count: int) -> Tensor:
-    """E[log Φ(f)] for f ~ N(mean, variance), with value and gradient right in both tails."""
-    return _ExpectedLogNdtr.apply(mean, variance, count)
+def _fall(alive: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """A distance just past the last one that is `alive`, between e⁻¹⁸ and e⁶."""
+    low, step = torch.full_like(like, -18.0), 24.0
+    for _ in range(4):
+        step /= 8
+        low = low + step * sum(alive((low + step * i).exp()).sum(0).to(low) for i in batches(_grid(1, 7, 7), like))
+    return (low + step).exp()

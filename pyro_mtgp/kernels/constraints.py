@@ -31,3 +31,7 @@ class Logarithmic(constraints.greater_than):
 @transform_to.register(Logarithmic)
 def _logarithmic(_: Logarithmic) -> Transform:
     return ExpTransform()
+
+
+def above(floor: float) -> constraints.Constraint:
+    return constraints.greater_than(floor) if floor else Logarithmic()

@@ -77,7 +77,8 @@ def hyper(
     if not result.value.requires_grad:  # a sampler's own proposal may overflow, which is a divergence
         require_finite(result.value, name, "Give it a finite value.")
         if not holds(constraint.check(result.value)):
-            kind = "lower triangular with a positive diagonal" if constraint.event_dim == 2 else "positive"
+            kinds = ("positive", "rising", "lower triangular with a positive diagonal")
+            kind = "between 0 and 1" if constraint is constraints.unit_interval else kinds[constraint.event_dim]
             raise ValueError(f"`{name}` must be {kind}, but is {result.value.tolist()}.")
     return result
 

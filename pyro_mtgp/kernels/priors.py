@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.distributions import Chi2, constraints
 
 from ..algebra.quadrature import LOG_2PI
-from .constraints import Logarithmic, Scaled
+from .constraints import Scaled, above
 
 
 class WeakPrior(dist.TorchDistribution):
-    """Independent normals on the elements of an array, or on their logarithms if `positive`.
+    """Independent normals on the elements of an array, or if `positive`, on the logs of their excess over `floor`.
 
     A point estimate under it is the mode on that same scale. The mode of a wide log-normal
     itself lies far below its median, and would drag variances and lengthscales down with it.
@@ -21,11 +21,11 @@ class WeakPrior(dist.TorchDistribution):
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, centre: Tensor, spread: Tensor | float, positive: bool) -> None:
-        self.positive, self.loc = positive, centre.log() if positive else centre
+    def __init__(self, centre: Tensor, spread: Tensor | float, positive: bool, floor: float = 0.0) -> None:
+        self.positive, self.floor, self.loc = positive, floor, (centre - floor).log() if positive else centre
         self.spread = torch.as_tensor(spread).to(centre).expand_as(centre)
         self._constant = -self.spread.log().sum() - 0.5 * LOG_2PI * centre.numel()
-        element = Logarithmic() if positive else Scaled(centre, self.spread)
+        element = above(floor) if positive else Scaled(centre, self.spread)
         self._support = constraints.independent(element, centre.dim())
         super().__init__(torch.Size(), centre.shape, validate_args=False)
 
@@ -40,16 +40,19 @@ class WeakPrior(dist.TorchDistribution):
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         x = self.loc + self.spread * self.loc.new_empty(self.shape(torch.Size(sample_shape))).normal_()
-        return x.exp() if self.positive else x
+        return self.floor + x.exp() if self.positive else x
 
     def _sum(self, x: Tensor) -> Tensor:
         return x.sum(tuple(range(-self.event_dim, 0))) if self.event_dim else x
 
+    def _log(self, value: Tensor) -> Tensor:
+        return (value - self.floor if self.floor else value).log()
+
     def log_jacobian(self, value: Tensor) -> Tensor | float:
-        return self._sum(value.log()) if self.positive else 0.0
+        return self._sum(self._log(value)) if self.positive else 0.0
 
     def log_prob(self, value: Tensor) -> Tensor:
-        x = value.log() if self.positive else value
+        x = self._log(value) if self.positive else value
         density = -0.5 * ((x - self.loc) / self.spread).square()
         return self._constant + self._sum(density - x if self.positive else density)
 

@@ -212,7 +212,7 @@ class LMC(MultitaskSum):
         # Terms that start alike get the same gradient, and would stay alike.
         for q, term in enumerate(terms):
             if "W" in term.hypers and not (start := term.hypers["W"]).given:
-                terms[q] = term.replaced(W=replace(start, value=_waves(num_tasks, start.shape[1], shift=q)))
+                terms[q] = term.replaced(W=replace(start, value=waves(num_tasks, start.shape[1], shift=q)))
         super().__init__(terms)
 
 
@@ -222,7 +222,7 @@ def _input_kernel(kernel: Any) -> Kernel:
     return kernel
 
 
-def _waves(num_tasks: int, rank: int, shift: int = 0) -> Tensor:
+def waves(num_tasks: int, rank: int, shift: int = 0) -> Tensor:
     """A repeatable W with distinct columns, the first of which relates all tasks positively."""
     t, r = torch.arange(num_tasks).double()[:, None], torch.arange(rank).double()
     waves = (2.4 * (t + 1) * (r + shift + 1)).sin()
@@ -234,7 +234,7 @@ def _low_rank(T: int, rank: int | None, W: Any, diagonal: Any) -> dict[str, Hype
         shape = hyper(W, "W", constraints.real).shape
         rank = shape[1] if len(shape) == 2 else 1
     rank = require_count(rank, "rank")
-    hypers = {"W": hyper(W, "W", constraints.real, _waves(T, rank), (T, rank))}
+    hypers = {"W": hyper(W, "W", constraints.real, waves(T, rank), (T, rank))}
     if diagonal is not None:
         held = isinstance(diagonal, Hyper) and diagonal.fixed
         allowed = constraints.nonnegative if held else constraints.positive

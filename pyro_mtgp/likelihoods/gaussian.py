@@ -10,7 +10,7 @@ from torch.distributions import constraints
 from ..algebra.quadrature import LOG_2PI
 from ..checks import By, as_noise
 from ..processes.latent import Latent
-from .expected import Likelihood, require_latent
+from .base import Likelihood, require_latent, shape_of
 
 
 class Gaussian(Likelihood):
@@ -22,7 +22,7 @@ class Gaussian(Likelihood):
     def __init__(self, f: Latent, variance: Any, *, by: By = None) -> None:
         require_latent(f)
         self.noise = as_noise(variance, "variance", f.task, f.num_tasks, by)
-        super().__init__(f, torch.broadcast_tensors(f.mean, self.noise)[0].shape)
+        super().__init__(f, shape_of(f.mean, self.noise))
 
     def given(self, f: Tensor) -> Any:
         return dist.Normal(f, self.noise.sqrt(), validate_args=False)
@@ -47,6 +47,9 @@ class Gaussian(Likelihood):
 
     def cdf(self, y: Tensor) -> Tensor:
         return torch.special.ndtr((y - self.mean) / self.variance.sqrt())
+
+    def bracket(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.mean, self.variance.sqrt(), torch.zeros_like(self.mean, dtype=torch.bool)
 
     def icdf(self, probability: Tensor) -> Tensor:
         return self.mean + self.variance.sqrt() * torch.special.ndtri(probability)
@@ -86,7 +89,11 @@ class LogGaussian(Likelihood):
         return self.on_logs.covariance.expm1() * self.mean.outer(self.mean)
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self.on_logs.cdf(y.log())
+        return self.on_logs.cdf(y.clamp(min=0).log())
+
+    def bracket(self) -> tuple[Tensor, Tensor, Tensor]:
+        guess, spread, whole = self.on_logs.bracket()
+        return guess.exp(), guess.exp() * spread.clamp(max=1), whole
 
     def icdf(self, probability: Tensor) -> Tensor:
         return self.on_logs.icdf(probability).exp()

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..algebra.grouped import joined, moments, row_dot
 from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener
 from ..kernels.tasks import Term
-from .latent import blocks
+from .function import blocks
 from .prior import Prior, pick, total
 
 Block = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -74,6 +74,14 @@ class Belief(Protocol):
         """R noise, for noise of shape (..., JM) and some R with RRᵀ = S."""
 
     def excess(self, terms: list[Term]) -> list[Excess]: ...
+
+    def spread(self, features: Sequence[Tensor], loadings: Tensor) -> Tensor:
+        """The covariance, (N, C, C), of `loadings`, (N, C, J), times each latent function's `features` · v."""
+
+
+def coloured(q: Belief, design: Tensor) -> Tensor:
+    """`design`, (..., JM), times R. `colour` is linear, so its adjoint multiplies by R from the right."""
+    return torch.func.vjp(q.colour, torch.zeros_like(design))[1](design)[0]
 
 
 def factorise(prior: Prior, jitter: float) -> list[Tensor]:
@@ -147,9 +155,25 @@ class Conditional:
         if self.q is None:
             return covariance
         design = torch.cat([(t.loadings[task, :, None] * A[:, None]).flatten(1) for t, A in pairs], 1)
-        # `colour` is linear, so its adjoint multiplies by R from the right.
-        root = torch.func.vjp(self.q.colour, torch.zeros_like(design))[1](design)[0]
+        root = coloured(self.q, design)
         return covariance + root @ root.T
+
+    def across(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+        """For C tasks at each input, (N, C): the means, (..., NC), and each row's covariance, flat, (NCC,)."""
+        terms, v = self.prior.terms, self.split(self.v)
+        loadings = torch.cat([t.loadings for t in terms], 1)
+
+        def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+            pairs, W = list(zip(terms, self.features(X), strict=True)), loadings[task]
+            latent = torch.cat([part @ A.T for part, (_, A) in zip(v, pairs, strict=True)], -2)
+            left = [(t.kernel.diagonal(X) - row_dot(A, A)).clamp(min=0)[:, None].expand(-1, t.size) for t, A in pairs]
+            covariance = (W * joined(left)[:, None]) @ W.mT
+            if self.q is not None:
+                covariance = covariance + self.q.spread([A for t, A in pairs for _ in range(t.size)], W)
+            return torch.einsum("ncj,...jn->...nc", W, latent).flatten(-2), covariance.flatten()
+
+        mean, covariance = blocks(block, X, task, self.v.shape[-1])
+        return self.prior.shifted(mean, X.repeat_interleave(task.shape[1], 0), task.flatten()), covariance
 
     def draw(self) -> Tensor:
         """A draw of v."""

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..kernels.base import Kernel
 from ..kernels.tasks import MultitaskKernel
 from .cells import Cells
-from .latent import Latent, LatentFunction, blocks
+from .function import LatentFunction, blocks
+from .latent import Latent
 from .marginal import JointProcess, Rows
 from .prior import Prior, pick, total
 from .solvers import Solver, choose_solver, require_memory

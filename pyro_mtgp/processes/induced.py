@@ -14,7 +14,7 @@ from ..kernels.constraints import Scaled
 from ..kernels.hyper import Hyper, hyper
 from ..kernels.tasks import MultitaskKernel
 from .conditional import Conditional
-from .latent import LatentFunction
+from .function import LatentFunction
 from .prior import Prior, Process
 
 JITTER = 1e-6

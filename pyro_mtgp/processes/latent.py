@@ -1,100 +1,20 @@
-"""The latent function f that a GP hands to a model, and its values at some rows."""
+"""The values of a latent function at some rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..checks import as_inputs, as_tasks, as_tensor, require_count, require_rows
-from .prior import FEATURES, Prior
+from ..checks import as_tensor, require_rows
+
+if TYPE_CHECKING:
+    from .function import LatentFunction
 
 MAX_JOINT_ROWS = 20_000
 """A joint covariance of this many rows takes 3.2 GB."""
 _FACTORISED_ROWS = 3_000
-_BLOCK_ELEMENTS = 2**19
-
-
-def blocks(fn: Callable[[Tensor, Tensor], Sequence[Tensor]], X: Tensor, task: Tensor, width: int) -> Sequence[Tensor]:
-    """`fn` on blocks of rows small enough for the cache, when it takes `width` numbers a row."""
-    count = round(len(X) / max(512, _BLOCK_ELEMENTS // width))
-    if count <= 1:
-        return fn(X, task)
-    parts = [fn(*block) for block in zip(X.chunk(count), task.chunk(count), strict=True)]
-    return [torch.cat(part, -1) for part in zip(*parts, strict=True)]
-
-
-class Particle(Protocol):
-    """A Gaussian belief about f at one setting of the hyperparameters."""
-
-    @property
-    def prior(self) -> Prior: ...
-
-    def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]: ...
-
-    def covariance(self, X: Tensor, task: Tensor) -> Tensor: ...
-
-    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]: ...
-
-
-@dataclass(frozen=True, eq=False)
-class LatentFunction:
-    """`f(X, task)` gives latent values, for a likelihood to take."""
-
-    particles: Sequence[Particle]
-    width: int
-    """The number of columns of X."""
-    plates: tuple[int, ...] = ()
-    """The shape that particles take, left of the rows."""
-    dtype: torch.dtype = torch.float64
-    """The dtype that log densities should have."""
-    sampled: "LatentFunction | None" = None
-    """f at the sampled u, where this one integrates over q(u)."""
-
-    @property
-    def num_tasks(self) -> int:
-        return self.particles[0].prior.num_tasks
-
-    def __call__(self, X: Any, task: Any = None) -> "Latent":
-        X = as_inputs(X, width=self.width)
-        task = as_tasks(task, X, self.num_tasks)
-        return Latent(*self.marginals(X, task), [(None, self, X, task)], task, self.num_tasks, self.dtype)
-
-    def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
-        count = torch.Size(self.plates).numel()
-        if X.dim() > 2 and X.shape[:-2].numel() not in (1, count):
-            raise ValueError(f"`X` has shape {tuple(X.shape)}. Pass a matrix, with a row for each input.")
-        inputs = X.flatten(0, -3) if X.dim() > 2 else [X]
-        if len(inputs) == len(self.particles) == 1:
-            mean, variance = self.particles[0].marginals(inputs[0], task)
-        else:  # a particle's mean has a row for every particle if only X tells them apart
-            each = [
-                self.particles[i % len(self.particles)].marginals(inputs[i % len(inputs)], task) for i in range(count)
-            ]
-            mean = torch.stack([m[i] if m.dim() > 1 else m for i, (m, _) in enumerate(each)])
-            variance = torch.stack([v for _, v in each]).reshape(*self.plates, -1)
-        if mean.dim() > 1:
-            mean = mean.reshape(*self.plates, -1)
-        # Rounding can leave a variance just below zero, where its root has no gradient.
-        return mean, variance.clamp(min=1e-200).expand_as(mean)
-
-    def single(self) -> Particle:
-        if torch.Size(self.plates).numel() > 1:
-            raise ValueError("This needs one particle at a time. Call it without vectorised particles.")
-        return self.particles[0]
-
-    def draw_functions(self, count: int) -> Callable[..., Tensor]:
-        """Draws whole functions. The result maps (X, task) to (count, N), and is differentiable in X."""
-        like = self.single().prior.terms[0].W.new_zeros(1, self.width)
-        functions = [self.single().draw_function(like) for _ in range(require_count(count, "count"))]
-
-        def evaluate(X: Any, task: Any = None) -> Tensor:
-            X = as_inputs(X, width=self.width)
-            task = as_tasks(task, X, self.num_tasks)
-            return blocks(lambda *rows: [torch.stack([f(*rows) for f in functions])], X, task, FEATURES)[0]
-
-        return evaluate
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +26,7 @@ class Latent:
 
     mean: Tensor
     variance: Tensor
-    sources: list[tuple[Tensor | None, LatentFunction, Tensor, Tensor]]
+    sources: list[tuple[Tensor | None, "LatentFunction", Tensor, Tensor]]
     """The weight, f, X and task of each summand."""
     task: Tensor
     num_tasks: int
@@ -142,26 +62,44 @@ class Latent:
             variances, directions = torch.linalg.eigh(self.covariance)  # it may well be singular
             noise = (self.mean.new_empty(count, rows).normal_() * variances.clamp(min=0).sqrt()) @ directions.T
         else:
-            noise = self._deviation(lambda f, X, task: torch.cat([f.draw_functions(1)(X, task) for _ in range(count)]))
+            noise = self.deviation(lambda f, X, task: torch.cat([f.draw_functions(1)(X, task) for _ in range(count)]))
         return (self.mean + noise).reshape(*sample_shape, rows)
 
     @torch.no_grad()
     def sample_rows(self, shape: torch.Size) -> Tensor:
         """Draws of `shape` whose rows are independent given the sampled u, as the rows of a plate are."""
 
-        def draw(f: LatentFunction, X: Tensor, task: Tensor) -> Tensor:
+        def draw(f: "LatentFunction", X: Tensor, task: Tensor) -> Tensor:
             mean, variance = (f.sampled or f).marginals(X, task)
             return mean + variance.sqrt() * mean.new_empty(shape).normal_()
 
         if all(source[1].sampled is None for source in self.sources):
             return self.mean + self.stddev * self.mean.new_empty(shape).normal_()
-        return self.mean + self._deviation(draw)
+        return self.mean + self.deviation(draw)
 
-    def _deviation(self, draw: Callable[[LatentFunction, Tensor, Tensor], Tensor]) -> Any:
+    def deviation(self, draw: Callable[["LatentFunction", Tensor, Tensor], Tensor]) -> Any:
         return sum(
             (1 if weight is None else weight) * (draw(f, X, task) - f.marginals(X, task)[0])
             for weight, f, X, task in self.sources
         )
+
+    def pointwise(self) -> "Latent":
+        """A copy that keeps only its marginals, and so none of the GP's matrices."""
+        return replace(self, sources=[])
+
+    @property
+    def flat(self) -> "Latent":
+        return self
+
+    def at(self, rows: Tensor) -> "Latent":
+        """The values at these indices."""
+
+        def part(weight: Tensor | None) -> Tensor | None:
+            return weight if weight is None or weight.shape[-1:].numel() == 1 else weight[..., rows]
+
+        sources = [(part(weight), f, X[..., rows, :], task[rows]) for weight, f, X, task in self.sources]
+        moments = self.mean[..., rows], self.variance[..., rows]
+        return Latent(*moments, sources, self.task[rows], self.num_tasks, self.dtype)
 
     def _operand(self, value: Any) -> Tensor:
         value = as_tensor(value, "the operand")
@@ -202,6 +140,31 @@ class Latent:
 
     def __repr__(self) -> str:
         return f"Latent(mean={self.mean}, variance={self.variance})"
+
+
+def concatenated(parts: Sequence[Latent]) -> Latent:
+    """The rows of `parts`, one after another. Those of one GP stay correlated."""
+    sources = []
+    for f, (_, _, some_X, _) in {source[1]: source for part in parts for source in part.sources}.items():
+        weights, inputs, tasks = [], [], []
+        for part in parts:
+            ones = part.mean.new_ones(len(part.task))
+            padding = some_X if some_X.shape[-2] == len(ones) else some_X[..., torch.zeros_like(part.task), :]
+            absent = (0 * ones, f, padding, torch.zeros_like(part.task))
+            weight, _, X, task = next((source for source in part.sources if source[1] is f), absent)
+            weights.append(ones if weight is None else weight * ones)
+            inputs.append(X)
+            tasks.append(task)
+        sources.append((along_rows(weights, -1), f, along_rows(inputs, -2), torch.cat(tasks)))
+    mean, variance = along_rows([p.mean for p in parts], -1), along_rows([p.variance for p in parts], -1)
+    lead = max(parts, key=lambda part: part.num_tasks)
+    return Latent(mean, variance, sources, torch.cat([p.task for p in parts]), lead.num_tasks, lead.dtype)  # type: ignore[arg-type]
+
+
+def along_rows(parts: list[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, after broadcasting the particles' dimensions on the left of `dim`."""
+    lead = torch.broadcast_shapes(*(part.shape[:dim] for part in parts))
+    return torch.cat([part.expand(lead + part.shape[dim:]) for part in parts], dim)
 
 
 def require_joint(rows: int) -> None:

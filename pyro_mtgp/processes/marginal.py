@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..checks import By, as_inputs, as_noise, as_tasks, as_tensor, is_single, require_finite
-from .latent import LatentFunction
+from .function import LatentFunction
 from .prior import Prior, Process
 from .sites import by_particle, plate_shape, users_plates
 

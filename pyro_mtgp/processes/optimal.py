@@ -4,6 +4,7 @@ A task's own latent functions meet those of other tasks only through the shared 
 are eliminated a task at a time, and the cost grows with the number of tasks, not with its cube.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from ..algebra.linalg import add_diagonal, half_log_det, outer, whitener
 from ..kernels.tasks import Term
-from .conditional import Excess, prior_diagonal
+from .conditional import Excess, coloured, prior_diagonal
+from .prior import total
 
 _CAUSE = "The noise is too small beside the kernel's variance. Give it a floor of about 1e-8 of that variance."
 
@@ -100,15 +102,22 @@ class Optimal:
             own.append(rest.new_zeros(*rest.shape[:-1], T, self.M) if term.own is None else rest.unflatten(-1, (T, -1)))
         return self._assemble(torch.cat(shared, -1), torch.cat(own, -1))
 
+    def spread(self, features: Sequence[Tensor], loadings: Tensor) -> Tensor:
+        return outer(coloured(self, (loadings[..., None] * torch.stack(list(features), 1)[:, None]).flatten(2)))
+
     def excess(self, terms: list[Term]) -> list[Excess]:
-        covariance = -prior_diagonal(terms, self.M).diag_embed()
+        return [Excess(list(range(len(terms))), self.by_task() - prior_diagonal(terms, self.M).diag_embed())]
+
+    def by_task(self) -> Tensor:
+        """The covariance of the variables as each task mixes them, (T, n, n)."""
+        parts = []
         own = self.scale[..., None] * self.own.W.mT if self.own else None
         if own is not None:
-            covariance = covariance + outer(own)
+            parts.append(outer(own))
         if self.shared:
             root = self._mix(self.shared.W).permute(1, 2, 0)
-            covariance = covariance + outer(root if own is None else root - own @ self.coupling @ root)
-        return [Excess(list(range(len(terms))), covariance)]
+            parts.append(outer(root if own is None else root - own @ self.coupling @ root))
+        return total(parts)
 
     def block_precisions(self) -> Tensor:
         """Those of the best q(u) that has a block for each latent function, (J, M, M)."""

@@ -102,6 +102,11 @@ class Sites:
         return [value]
 
 
+def stacked(values: Sequence[Tensor]) -> Tensor:
+    """What `Sites.read` gives for a vector, as one tensor: (n,), or (particles, n)."""
+    return values[0] if len(values) == 1 else torch.stack(list(values))
+
+
 def by_particle(value: Tensor, event: torch.Size, name: str) -> Sequence[Tensor]:
     """Each particle's part of `value`. Particles that are copies of one value, as a point guide makes, count as one."""
     batch = value.dim() - len(event)
@@ -136,6 +141,14 @@ def sample_with_guide(name: str, prior: Any, infer: dict[str, Any]) -> tuple[Ten
     with _Watch() as watch:
         value = pyro.sample(name, prior, infer=infer)
     return value, watch.infer.get("q")
+
+
+class TensorObservations(Messenger):
+    """Lets `obs` be a NumPy array or a series, which Pyro's samplers do not."""
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        if message["is_observed"] and not isinstance(message["value"], Tensor):
+            message["value"] = as_tensor(message["value"], "obs")
 
 
 class _Reached(Exception):

@@ -11,7 +11,7 @@ from ..algebra.dense import Panel, dense_explained, dense_log_density, dense_sol
 from ..algebra.kronecker import Kronecker, kronecker_log_density
 from ..kernels.hyper import flatten
 from .cells import Cells
-from .latent import blocks
+from .function import blocks
 from .prior import Prior, total
 
 MAX_EXACT_BYTES = 10e9

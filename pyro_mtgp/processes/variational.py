@@ -1,5 +1,6 @@
 """q(u) = N(m, LLᵀ) over whitened inducing variables."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints, transform_to
 
+from ..algebra.grouped import moments
 from ..algebra.linalg import half_log_det, outer, solve_lower
 from ..algebra.natural import standard_kl
 from ..algebra.quadrature import LOG_2PI
@@ -135,6 +137,21 @@ class WhitenedNormal(_Cancelling, dist.TorchDistribution):
     @property
     def covariance_matrix(self) -> Tensor:
         return outer(self.scale_tril)
+
+    def spread(self, features: Sequence[Tensor], loadings: Tensor) -> Tensor:
+        if len(self.L) == len(features):
+            one_group = loadings.new_zeros(len(loadings), dtype=torch.long)
+            parts = zip(features, self.m.split(1), self._covariances.split(1), strict=True)
+            variances = torch.stack([moments(A, m, S, one_group)[1] for A, m, S in parts], 1)
+            return (loadings * variances.clamp(min=0)[:, None]) @ loadings.mT
+        rows = self.L[0].chunk(len(features))
+        return outer(loadings @ torch.stack([A @ part for A, part in zip(features, rows, strict=True)], 1))
+
+    @property
+    def _covariances(self) -> Tensor:
+        if "covariances" not in self._memo:
+            self._memo["covariances"] = outer(self.L, lower=True)
+        return self._memo["covariances"]
 
     def excess(self, terms: list[Term]) -> list[Excess]:
         sizes = [term.size for term in terms]

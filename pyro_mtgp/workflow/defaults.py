@@ -9,26 +9,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints
 
 from ..kernels.base import Kernel, Product, Sum
-from ..kernels.constraints import Scaled
+from ..kernels.constraints import Scaled, above
 from ..kernels.hyper import Hyper, Parameterised
 from ..kernels.inputs import Linear, Periodic, Stationary
 from ..kernels.priors import LKJCholesky, WeakPrior
-from ..kernels.tasks import ICM, Independent, MultitaskKernel, MultitaskProduct
+from ..kernels.tasks import ICM, Independent, MultitaskKernel, MultitaskProduct, waves
 from ..processes.means import ConstantMean, LinearMean, Mean, as_mean
 from .scales import Scales
+
+
+def weak(centre: Tensor, spread: float, floor: float = 0.0) -> Hyper:
+    """A value above `floor`, by a gap within a factor exp(±2 spread) of `centre`'s, with 95% prior probability."""
+    return Hyper(centre, above(floor), WeakPrior(centre, spread, positive=True, floor=floor))
 
 
 @dataclass(frozen=True, eq=False)
 class Defaults:
     scales: Scales
     priors: bool
+    sd: Tensor
+    """The likely spread of f in each of the kernel's tasks, (T,)."""
 
     def positive(self, centre: Tensor, spread: float) -> Hyper:
-        """A value within a factor of exp(±2 spread) of `centre`, with 95% prior probability."""
-        return Hyper(centre, constraints.positive, WeakPrior(centre, spread, positive=True) if self.priors else None)
+        return weak(centre, spread) if self.priors else Hyper(centre, above(0.0))
 
     def real(self, start: Tensor, centre: Tensor, unit: Tensor) -> Hyper:
         prior = WeakPrior(centre.expand_as(start), unit, positive=False) if self.priors else None
@@ -43,11 +48,12 @@ class Defaults:
             filled[name] = (replace(own, constraint=default.constraint) if scaled else own) if own.given else default
         return recipe.replaced(parts, **filled)
 
-    def kernel(self, kernel: Kernel | MultitaskKernel) -> MultitaskKernel:
-        T, width = self.scales.num_tasks, self.scales.data.X.shape[1]
+    def kernel(self, kernel: Kernel | MultitaskKernel, rank: int = 2) -> MultitaskKernel:
+        """`kernel`, completed. Several tasks share an input kernel through an ICM of up to this `rank`."""
+        T, width = len(self.sd), self.scales.data.X.shape[1]
         if isinstance(kernel, Kernel) and T == 1:
-            return Independent(self._input(kernel.sized(width), self.scales.f_sd[0] ** 2, held=False), 1)
-        kernel = (ICM(kernel, T, min(2, T - 1)) if isinstance(kernel, Kernel) else kernel).sized(width)
+            return Independent(self._input(kernel.sized(width), self.sd[0] ** 2, held=False), 1)
+        kernel = (ICM(kernel, T, min(rank, T - 1)) if isinstance(kernel, Kernel) else kernel).sized(width)
         return self._across(kernel, len(kernel.terms()), iter(range(len(kernel.terms()))))
 
     def _input(self, kernel: Any, variance: Tensor, held: bool, shorter: float = 1.0) -> Any:
@@ -84,7 +90,7 @@ class Defaults:
 
     def _across(self, kernel: Any, count: int, index: Any, outside: Tensor | float = 1.0) -> Any:
         """`count` terms, numbered by `index`, that share the data's variance. `outside` already multiplies them."""
-        one = self.scales.f_sd.new_ones(())
+        one = self.sd.new_ones(())
         if isinstance(kernel, MultitaskProduct):
             factor = self._input(kernel.parts[1], one, held=True)
             return kernel.replaced(
@@ -93,7 +99,7 @@ class Defaults:
         if not isinstance(kernel, ICM | Independent):
             return kernel.replaced([self._across(part, count, index, outside) for part in kernel.parts])
         q, free = next(index), any(not h.fixed for h in kernel.hypers.values())
-        sd, share = self.scales.f_sd, one / count / outside
+        sd, share = self.sd, one / count / outside
         if isinstance(kernel, Independent) and len(sd) > 1 and not _sets_variance(kernel):
             # B = I on the standardised tasks, since they may have no units in common.
             return kernel.replaced([self._input(kernel.parts[0], share, False, 3**q)], scale=Hyper(sd, fixed=True))
@@ -108,12 +114,14 @@ class Defaults:
         return self._filled(kernel, [inner], **self._task_covariance(kernel, sd, q))
 
     def _task_covariance(self, kernel: MultitaskKernel, sd: Tensor, q: int) -> dict[str, Hyper]:
-        T, loadings = len(sd), self.scales.principal_loadings
+        T = len(sd)
         if "W" not in kernel.hypers:
             factor = kernel.hypers["cholesky"]
             prior = LKJCholesky(T, sd.new_tensor(2.0)) if self.priors and T > 1 else None
             return {"cholesky": replace(factor, prior=prior, fixed=T == 1), "scale": self.positive(sd, 1.0)}
         rank = kernel.hypers["W"].shape[1]
+        # The data says how tasks correlate, but not how the classes within one do.
+        loadings = self.scales.principal_loadings if self.scales.num_tasks == T else waves(T, T)
         # With no diagonal, the terms need different columns to span the tasks between them.
         columns = torch.arange(rank) + (0 if "diagonal" in kernel.hypers else q * rank)
         W = 0.9 * loadings[:, columns % T] / (1 + columns // T) + 0.05 * kernel.hypers["W"].value * (
@@ -124,15 +132,12 @@ class Defaults:
             "diagonal": self.positive(0.1 * sd.square(), 2.0),
         }
 
-    def noise(self) -> Hyper:
-        return self.positive(0.1 * self.scales.y_sd.square(), 2.5)
-
-    def mean(self, mean: Any, centre: Tensor | None) -> Mean | None:
-        """By default each task's `centre`, held, or else a constant to learn."""
-        T, sd = self.scales.num_tasks, self.scales.f_sd
-        if mean is None and centre is not None:
+    def mean(self, mean: Any, centre: Tensor, doubt: Tensor | None = None) -> Mean | None:
+        """By default each task's `centre`, held. With `doubt`, how far off that may be, it is a constant to learn."""
+        T, sd = len(self.sd), self.sd
+        if mean is None and doubt is None:
             return ConstantMean(Hyper(centre, fixed=True), T)
-        centre, unit = (torch.zeros_like(sd), 5 * sd) if centre is None else (centre, sd)
+        unit = sd if doubt is None else doubt
         recipe: Any = as_mean("constant" if mean is None else mean, T)
         level, X = self.real(centre, centre, unit), self.scales.data.X
         if isinstance(recipe, LinearMean):

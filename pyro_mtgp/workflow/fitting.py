@@ -9,11 +9,12 @@ import pyro
 from tqdm.auto import tqdm
 
 from ..checks import require_count
+from ..inference.integrated import METHODS
 from .model import MultitaskGP
 from .posterior import Posterior, TablePosterior
 from .search import choose_kernel, warm_start
 from .state import copied, seeded
-from .training import train
+from .training import Trained, train, train_integrated
 
 MAX_COLLAPSED_ROWS = 50_000
 MAX_FULL_BATCH_ROWS = 3_000
@@ -22,6 +23,7 @@ MAX_FULL_BATCH_ROWS = 3_000
 def fit(
     model: Callable[..., Any],
     *args: Any,
+    method: str = "svi",
     seed: int = 0,
     batch_size: int | None = None,
     coupled: bool | None = None,
@@ -35,6 +37,8 @@ def fit(
     param store are left as they were: the result holds the fitted values.
 
     Args:
+        method: "svi" maximises the ELBO, for any likelihood. For probit labels on all rows there are also
+            "mean_field" (VarDTC with mean field) and "ep" (expectation propagation on the FITC prior).
         seed: Sets the minibatches, and anything else that is random.
         batch_size: Rows in a minibatch of a `MultitaskGP`. By default it is chosen from the size of
             the data. Other models choose for themselves, with a plate's `subsample_size`.
@@ -54,26 +58,40 @@ def fit(
         raise ValueError(
             "`batch_size` is for a MultitaskGP. In your own model, give the data plate a `subsample_size`."
         )
+    if method not in ("svi", *METHODS):
+        raise ValueError(f"`method` is {method!r}. Pass one of {['svi', *METHODS]}.")
+    if method != "svi" and (batch_size is not None or coupled is False):
+        raise ValueError(
+            f'`method="{method}"` takes all rows at once, and couples all latent functions. '
+            'Leave out `batch_size` and `coupled`, or use method="svi".'
+        )
     with seeded(seed), tqdm(desc="fit", unit=" steps", disable=not progress) as bar, pyro.poutine.block():
 
         def report(steps: int, loss: float) -> None:
             bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
             bar.update(steps)
 
+        def run(program: Callable[[], Any], restarts: bool = True) -> Trained:
+            if method == "svi":
+                return train(program, max_steps, report, coupled, restarts)
+            return train_integrated(program, method, max_steps, report)
+
         if isinstance(model, MultitaskGP):
-            batch_size = _batch_size(model, batch_size)
+            if method != "svi" and model.responses.names != {"bernoulli"}:
+                raise ValueError(
+                    f'`method="{method}"` serves likelihood="bernoulli" alone. For any other, use method="svi".'
+                )
+            batch_size = _batch_size(model, batch_size) if method == "svi" else None
             bar.set_description("choosing a kernel" if model.chooses_kernel else "starting")
             model = choose_kernel(model, report) if model.chooses_kernel else warm_start(model, report)
             bar.set_description(f"fit ({model.method}{f', batches of {batch_size}' if batch_size else ''})")
             # With Gaussian noise and all rows the optimal q(u) is known, so the fit need not search for it.
             program = partial(model.run, joint=None if batch_size else model.joint)
-            trained = train(
-                partial(program, model.data, batch_size=batch_size), max_steps, report, coupled, model.restarts
-            )
+            trained = run(partial(program, model.data, batch_size=batch_size), model.restarts)
             posterior: Posterior = TablePosterior(model, program, (model.data,), {}, trained)
         else:
             args, kwargs = copied(args), copied(kwargs)
-            trained = train(partial(model, *args, **kwargs), max_steps, report, coupled)
+            trained = run(partial(model, *args, **kwargs))
             posterior = Posterior(model, model, args, kwargs, trained)
     if not trained.converged:
         warnings.warn(f"The fit had not converged after {max_steps} steps. Raise `max_steps`.", stacklevel=2)

@@ -1,7 +1,6 @@
 """A whole model from a table."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -9,26 +8,25 @@ from typing import Any, Self
 import pyro
 import torch
 from torch import Tensor
-from torch.distributions import constraints
 
 from ..checks import holds, require_count
 from ..kernels.base import Kernel
 from ..kernels.constraints import Scaled
-from ..kernels.hyper import Hyper, hyper
+from ..kernels.hyper import Hyper
 from ..kernels.inputs import Matern52
 from ..kernels.tasks import MultitaskKernel
-from ..likelihoods.expected import Expected, Likelihood, NotLatent
 from ..likelihoods.gaussian import Gaussian
-from ..likelihoods.probit import Probit
 from ..processes.collapsed import CollapsedGP
 from ..processes.exact import GP
-from ..processes.latent import Latent
 from ..processes.marginal import Marginal
-from ..processes.sites import Sites, plate_shape
+from ..processes.sites import Sites, stacked
 from ..processes.solvers import MAX_EXACT_BYTES, require_memory
 from ..processes.sparse import SparseGP
-from .data import Table, read_inputs, read_training
+from .choices import read_responses
+from .columns import read_inputs
+from .data import Table
 from .defaults import Defaults
+from .responses import Responses
 from .scales import Scales
 
 AFFORDABLE = 2.5e11
@@ -46,7 +44,9 @@ class MultitaskGP:
         X: Inputs, (N, D) or (N,).
         y: A value for each row, or a column for each task. NaN marks an unobserved value.
         task: The label of each row's task, when `y` is a vector.
-        likelihood: "gaussian", "bernoulli", or a function from latent values to a Pyro distribution.
+        likelihood: A name, a function from latent values to a Pyro distribution, or a list or dict with one
+            for each task. The names are "gaussian", "student_t", "heteroscedastic", "bernoulli" (probit), "logit",
+            "binomial", "poisson", "negative_binomial", "ordinal", "softmax" and "robust_max".
         kernel: An input kernel, which several tasks share through an ICM, or a multitask kernel.
             By default, with Gaussian noise, `fit` chooses one from the training data.
         inducing: A count, the inputs themselves, None for an exact GP, or "auto", which is
@@ -54,6 +54,10 @@ class MultitaskGP:
         mean: "constant", "linear", a value for each task or any module. By default each task's average.
         noise: The Gaussian noise variance of each task: a starting value, a prior or `fixed(value)`.
         known_noise: A known variance for each value of `y`, which adds to `noise`.
+        parameters: Likelihood parameters by name, such as `df`: each a starting value, a prior or `fixed(value)`.
+        exposure: What multiplies the mean of a count: one number, or one for each row.
+        trials: The binomial's number of trials: one number, or one for each row.
+        classes: All class labels in order, or a dict of them by task. Ordinal text labels need it.
         transform: "log" models log y, and predicts y.
         priors: False leaves out the default priors, which makes `fit` type-II maximum likelihood.
         tasks: All task labels in order, to declare tasks that have no rows.
@@ -72,43 +76,35 @@ class MultitaskGP:
         mean: Any = None,
         noise: Any = None,
         known_noise: Any = None,
+        parameters: dict[str, Any] | None = None,
+        exposure: Any = None,
+        trials: Any = None,
+        classes: Any = None,
         transform: str | None = None,
         priors: bool = True,
         tasks: Any = None,
         tighter: bool = False,
     ) -> None:
-        if not callable(likelihood) and likelihood not in ("gaussian", "bernoulli"):
-            raise ValueError(f'`likelihood` is {likelihood!r}. Pass "gaussian", "bernoulli" or a function of f.')
         if not isinstance(kernel, Kernel | MultitaskKernel | None):
             raise TypeError(f"`kernel` must be a kernel, such as Matern52() or ICM(Matern52(), 3), but is {kernel!r}.")
         if transform not in (None, "log"):
             raise ValueError(f'`transform` must be None or "log", but is {transform!r}.')
-        self.gaussian, self.transform, self.tighter = likelihood == "gaussian", transform, tighter
-        for name, value in {"noise": noise, "known_noise": known_noise, "transform": transform}.items():
-            if value is not None and not self.gaussian:
-                raise ValueError(f'`{name}` goes with likelihood="gaussian". Leave it out.')
-        binary = likelihood in ("bernoulli", Probit)
-        data, self.schema, self.observed = read_training(
-            X,
-            y,
-            task,
-            tasks=tasks,
-            num_tasks=getattr(kernel, "num_tasks", None),
-            known_noise=known_noise,
-            binary=binary,
-        )
+        beside = {"known_noise": known_noise, "exposure": exposure, "trials": trials}
+        data, self.schema, names = read_responses(X, y, task, tasks, kernel, likelihood, classes, beside)
+        self.gaussian, self.transform, self.tighter = set(names) == {"gaussian"}, transform, tighter
+        if transform and not self.gaussian:
+            raise ValueError('`transform` goes with likelihood="gaussian". Leave it out.')
         if transform and not holds(data.y > 0):
             raise ValueError(f'`y` holds {float(data.y.min())}, but transform="log" needs positive values.')
         self.data = replace(data, y=data.y.log()) if transform else data
-        self.scales = Scales(self.data, len(self.tasks), measured=self.gaussian)
-        self.defaults, self.sites = Defaults(self.scales, priors), Sites()
-        self.likelihood = Probit if binary else None if self.gaussian else _on_latent(likelihood, self.data.y)
-        rate = (self.scales.y_mean * self.scales.counts + 1) / (self.scales.counts + 2)
-        centre = self.scales.y_mean if self.gaussian else torch.special.ndtri(rate) if binary else None
-        self.mean = self.defaults.mean(mean, centre)
-        self.noise = self._noise(noise) if self.gaussian else None
+        self.scales, self.sites = Scales(self.data, len(self.tasks)), Sites()
+        given = dict(parameters or {}) | ({} if noise is None else {"noise": noise})
+        self.responses = responses = Responses(names, self.schema, self.data, given, priors)
+        self.defaults = Defaults(self.scales, priors, responses.sd)
+        self.mean = self.defaults.mean(mean, responses.centre, responses.doubt)
+        self.noise = responses.groups[0].parameters["noise"] if self.gaussian else None
         self.chooses_kernel, self.restarts, self.origin = kernel is None and self.gaussian, True, object()
-        self.kernel = self.defaults.kernel(kernel or Matern52())
+        self.kernel = self.defaults.kernel(*responses.across(kernel or Matern52()))
         self.inducing = self._inducing(inducing)
         self._build()
 
@@ -121,12 +117,6 @@ class MultitaskGP:
         if self.inducing is not None:
             return f"{self.inducing.shape[0]} inducing inputs"
         return "exact, Kronecker" if "Kronecker" in type(self.solver()).__name__ else "exact"
-
-    def _noise(self, noise: Any) -> Hyper:
-        if noise is None:
-            return self.defaults.noise()
-        allowed = constraints.nonnegative if isinstance(noise, Hyper) else constraints.positive
-        return hyper(noise, "noise", allowed, shape=(len(self.tasks),))
 
     def _inducing(self, inducing: Any) -> Hyper | None:
         if isinstance(inducing, str):
@@ -165,6 +155,7 @@ class MultitaskGP:
         self.joint: Any = self.gp
         if self.inducing is not None:
             self.gp, self.joint = SparseGP("f", self.kernel, self.inducing, mean=self.mean), None
+            self.noise_gp = self.responses.noise_process(self.defaults, self.inducing)
             if self.gaussian and CollapsedGP.fits(self.gp):
                 self.joint = CollapsedGP("f", self.kernel, self.inducing, mean=self.mean, tighter=self.tighter)
 
@@ -193,18 +184,16 @@ class MultitaskGP:
 
     def _task_noise(self) -> Tensor:
         assert self.noise is not None
-        values = self.sites.read("noise", self.noise)
-        variance = values[0] if len(values) == 1 else torch.stack(list(values)).reshape(*plate_shape()[:1], -1)
-        return variance + NOISE_FLOOR * self.scales.y_sd.square()
+        return stacked(self.sites.read("noise", self.noise)) + NOISE_FLOOR * self.scales.y_sd.square()
 
-    def __call__(self, X: Any = None, task: Any = None, *, batch_size: int | None = None) -> None:
-        """The Pyro model: of the training data, or of y at new rows if `X` is given.
+    def __call__(self, X: Any = None, task: Any = None, *, batch_size: int | None = None, **beside: Any) -> None:
+        """The Pyro model: of the training data, or of y at new rows if `X` is given, with any `exposure` or `trials`.
 
         `batch_size` scores a random minibatch, for SVI with inducing inputs.
         """
         if X is None:
             return self.run(self.data, batch_size=batch_size)
-        rows = self.schema.new_rows(X, task)[0]
+        rows = self.schema.new_rows(X, task, **beside)[0]
         if self.inducing is not None:
             return self.run(rows)
         noise = self._task_noise()
@@ -219,32 +208,18 @@ class MultitaskGP:
         if joint or self.inducing is None:
             pyro.sample("y", (joint or self.joint).marginal(rows.X, rows.task, **self._noise_at(rows)), obs=rows.y)
             return
-        noise, f, size, batch = self._task_noise() if self.gaussian else None, self.gp(), len(rows), None
+        noise, parameters = (self._task_noise(), []) if self.gaussian else (None, self.responses.read(self.sites))
+        f, g, size, batch = self.gp(), self.noise_gp and self.noise_gp(), len(rows), None
         if batch_size is not None and require_count(batch_size, "batch_size") < size:
             batch = self.scales.order[torch.randint(size, (batch_size,))]  # a plate would shuffle all N rows
         with pyro.plate("data", size, subsample=batch) as batch:
             rows = rows if len(batch) == size else rows[batch]
-            if self.likelihood is None:
+            if self.gaussian:
                 given = self._noise_at(rows, noise)
                 pyro.sample("y", Gaussian(f(rows.X, rows.task), given["noise"], by=given["by"]), obs=rows.y)
             else:
-                pyro.sample("y", self.likelihood(f(rows.X, rows.task)), obs=rows.y)
+                pyro.sample("y", self.responses.likelihood(parameters, f, g, rows), obs=rows.y)
 
     def __repr__(self) -> str:
         size = f"{len(self.data):,} observed values, {len(self.tasks)} task(s)"
         return f"MultitaskGP({size}, {self.method}, {self.kernel!r})"
-
-
-def _on_latent(likelihood: Callable[[Any], Any], y: Tensor) -> Callable[[Latent], Likelihood]:
-    """The user's likelihood as a function of latent values. It may be written for those, or for a tensor."""
-    try:
-        with pyro.poutine.block(), pyro.get_param_store().scope():
-            example = likelihood(y.new_zeros(1))
-    except NotLatent:
-        return likelihood
-    if not isinstance(example, torch.distributions.Distribution):
-        raise TypeError(f"`likelihood` must return a distribution, but returned a {type(example).__name__}.")
-    support: Any = example.support
-    if not holds(inside := support.check(y)):
-        raise ValueError(f"`y` holds {float(y[~inside][0])}, outside the likelihood's support, {support}. Recode it.")
-    return lambda f: Expected(likelihood, f)

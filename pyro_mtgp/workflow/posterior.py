@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,13 +12,14 @@ from pyro import poutine
 from torch import Tensor
 
 from ..checks import require_count
-from ..likelihoods.expected import Likelihood
+from ..likelihoods.base import Likelihood
 from ..likelihoods.gaussian import Gaussian, LogGaussian
 from ..processes.exact import ExactFunction
-from ..processes.latent import LatentFunction
+from ..processes.function import LatentFunction
 from ..processes.marginal import Marginal
 from ..processes.sites import all_rows, distribution_at, unwrapped
 from ..processes.variational import Factor
+from .classes import Labels
 from .prediction import Prediction
 from .reports import arviz_data, summary_table
 from .state import copied
@@ -91,7 +93,7 @@ class Posterior:
     @property
     def objective(self) -> float:
         """The log marginal likelihood or its bound, on all rows and without priors, at the point estimate."""
-        return self._fitted[0]
+        return self._fitted[0] if self.trained.objective is None else self.trained.objective
 
     @property
     def values(self) -> dict[str, Tensor]:
@@ -115,10 +117,13 @@ class Posterior:
         """f at one draw, given the training data. The last one is kept, since a fit has only one."""
         if self._last_function[0] != (draw, site):
             fn, y = distribution_at(site, self._at(draw), self.args, self.kwargs)
-            if not isinstance(fn, Marginal) and len(fn.f.sources) > 1:
-                raise ValueError(f'`site` "{site}" adds several GPs, so it has no one f. Use `predict`.')
-            self._last_function = (draw, site), fn.condition(y) if isinstance(fn, Marginal) else fn.f.sources[0][1]
+            self._last_function = (draw, site), fn.condition(y) if isinstance(fn, Marginal) else self._one_f(fn, site)
         return self._last_function[1]
+
+    def _one_f(self, likelihood: Likelihood, site: str) -> LatentFunction:
+        if len(likelihood.f.flat.sources) > 1:
+            raise ValueError(f'`site` "{site}" takes several GPs, so it has no one f. Use `predict`.')
+        return likelihood.f.flat.sources[0][1]
 
     def function(self, draw: int = 0, site: str | None = None) -> LatentFunction:
         """The GP's f at the fit or at one draw, as the primitives give it: it takes tensors and task numbers."""
@@ -151,7 +156,7 @@ class Posterior:
                 if isinstance(fn, Marginal):
                     found.append(fn.prior.task_covariance(fn.rows.X))
                 else:
-                    _, f, X, _ = max(fn.f.sources, key=lambda source: source[1].num_tasks)
+                    _, f, X, _ = max(fn.f.flat.sources, key=lambda source: source[1].num_tasks)
                     found.append(f.single().prior.task_covariance(X))
         return torch.stack(found)
 
@@ -194,19 +199,26 @@ class TablePosterior(Posterior):
     def objective(self) -> float:
         return super().objective - (float(self.model.data.y.sum()) if self.model.transform else 0.0)
 
-    def _in_units(self, component: Any, count: int, shape: tuple[int, ...] | None) -> Prediction:
+    def _one_f(self, likelihood: Likelihood, site: str) -> LatentFunction:
+        return likelihood.f.flat.sources[0][1]  # any other is the noise's
+
+    def _in_units(self, component: Any, count: int, task: Tensor) -> Prediction:
         def logged(draw: int, use: Callable[[Likelihood], Any]) -> Any:
             return component(draw, lambda on_logs: use(LogGaussian(on_logs)))
 
-        return Prediction(logged if self.model.transform else component, count, shape, self.model.schema.outputs)
+        schema = self.model.schema
+        labels = Labels(partial(schema.outputs, task=task), task, schema.classes)
+        return Prediction(logged if self.model.transform else component, count, tuple(task.shape), labels)
 
-    def predict(self, X: Any, task: Any = None, *, known_noise: Any = None) -> Prediction:  # type: ignore[override]
+    def predict(  # type: ignore[override]
+        self, X: Any, task: Any = None, *, known_noise: Any = None, exposure: Any = None, trials: Any = None
+    ) -> Prediction:
         """y at new rows. `task` is a label for each row or one for all. Without it, wide data gets a column a task."""
-        rows, shape = self.model.schema.new_rows(X, task, known_noise)
-        return self._in_units(partial(self._component, "y", (rows,), {}), self._count, shape)
+        rows, shape = self.model.schema.new_rows(X, task, known_noise=known_noise, exposure=exposure, trials=trials)
+        return self._in_units(partial(self._component, "y", (rows,), {}), self._count, rows.task.view(shape))
 
     def leave_one_out(self, site: str | None = None) -> Prediction:
-        return self._in_units(partial(self._left_out, "y"), 1, None)
+        return self._in_units(partial(self._left_out, "y"), 1, self.model.data.task)
 
     def draw_functions(self, count: int) -> Callable[..., Tensor]:
         """Draws whole latent functions, as a map from (X, task) to (count, ...) that is differentiable in X."""
@@ -215,11 +227,10 @@ class TablePosterior(Posterior):
         functions = [functions[i] for i in torch.randperm(count)]
 
         def evaluate(X: Any, task: Any = None) -> Tensor:
-            rows, shape = self.model.schema.new_rows(X, task)
-            if isinstance(X, Tensor):  # keep its graph
-                X = X.reshape(len(X), -1).repeat_interleave(len(rows) // len(X), 0)
-            return torch.cat([f(X if isinstance(X, Tensor) else rows.X, rows.task) for f in functions]).reshape(
-                count, *shape
-            )
+            rows, shape = replace(self.model.schema, takes={}, constants={}).new_rows(X, task)
+            outputs = self.model.responses.outputs(rows.task)
+            X = X.reshape(len(X), -1) if isinstance(X, Tensor) else rows.X  # a tensor keeps its graph
+            X = X.repeat_interleave(outputs.numel() // len(X), 0)
+            return torch.cat([f(X, outputs.flatten()) for f in functions]).reshape(count, *shape, *outputs.shape[1:])
 
         return evaluate

@@ -5,12 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import as_tensor, require_count
-from ..likelihoods.expected import Expected, Likelihood
+from ..algebra.quantiles import quantile
+from ..checks import require_count
+from ..likelihoods.base import Likelihood
+from ..likelihoods.classes import Classes
 from ..likelihoods.gaussian import Gaussian, LogGaussian
+from .classes import Labels
 from .state import seeded
 
 
@@ -25,37 +29,42 @@ class Prediction:
         component: Callable[[int, Callable[[Likelihood], Any]], Any],
         count: int,
         shape: tuple[int, ...] | None = None,
-        read: Callable[[Any], Tensor] = lambda y: as_tensor(y, "y"),
+        labels: Labels | None = None,
         parts: Sequence[Likelihood] | None = None,
     ) -> None:
         """`component(i, use)` runs the model at draw i, and returns what `use` makes of the likelihood there."""
-        self._component, self._read = component, read
+        self._component, self._labels = component, labels or Labels()
         self._parts = parts or [component(i, lambda likelihood: likelihood.pointwise()) for i in range(count)]
         self.shape = tuple(self._parts[0].batch_shape) if shape is None else shape
 
     def _apply(self, i: int, use: Callable[[Any], Any]) -> Any:
         """A user's function may read parameters, and so must run with the fitted ones in place."""
         with torch.no_grad():
-            return self._component(i, use) if isinstance(self._parts[i], Expected) else use(self._parts[i])
+            return self._component(i, use) if self._parts[i].opaque else use(self._parts[i])
 
     def _average(self, use: Callable[[Any], Tensor]) -> Tensor:
         return reduce(torch.add, (self._apply(i, use) for i in range(len(self._parts)))) / len(self._parts)
 
     def _shaped(self, value: Tensor, lead: int = 0) -> Tensor:
-        return value.reshape(*value.shape[:lead], *self.shape, *self._parts[0].event_shape)
+        return value.reshape(*value.shape[:lead], *self.shape, *value.shape[lead + len(self._parts[0].batch_shape) :])
 
     @cached_property
     def latent(self) -> "Prediction":
+        """Of f. Several latent values a row, as classes have, go along a last dimension."""
+
         def noiseless(likelihood: Likelihood) -> Likelihood:
-            return Gaussian(likelihood.f, 1e-300)
+            return Gaussian(likelihood.latent.flat, 1e-300)
 
         def component(i: int, use: Callable[[Likelihood], Any]) -> Any:
             return self._component(i, lambda likelihood: use(noiseless(likelihood)))
 
-        return Prediction(component, len(self._parts), self.shape, parts=[noiseless(part) for part in self._parts])
+        latent = self._parts[0].latent
+        shape = (*self.shape, *latent.shape[latent.flat.mean.dim() :])
+        return Prediction(component, len(self._parts), shape, parts=[noiseless(part) for part in self._parts])
 
     @cached_property
     def mean(self) -> Tensor:
+        """For two classes it is the probability of the second, and for unordered ones that of each, (*shape, C)."""
         return self._shaped(self._average(lambda part: part.mean)).clone()
 
     @cached_property
@@ -82,7 +91,7 @@ class Prediction:
 
     def log_prob(self, y: Any) -> Tensor:
         """The log predictive density of each value of `y`. It is NaN where y is."""
-        y, first = self._read(y), self._parts[0]
+        y, first = self._labels.read(y), self._parts[0]
         if y.shape != self.shape + first.event_shape:
             raise ValueError(
                 f"`y` has shape {tuple(y.shape)}, but the predictions have shape {self.shape}. Match them."
@@ -91,27 +100,41 @@ class Prediction:
         absent = y.isnan().reshape(*first.batch_shape, -1).any(-1)
         if absent.any():  # any value in the support will do as a stand-in
             with seeded(0):
-                y = torch.where(y.isnan(), self._apply(0, lambda part: part.given(part.f.mean).sample()), y)
+                y = torch.where(y.isnan(), self._apply(0, lambda part: part.sample().double()), y)
         y, total = first.observed(y, "y"), torch.tensor(-math.inf, dtype=torch.float64)
         for i in range(len(self._parts)):
             total = total.logaddexp(self._apply(i, lambda part: part.log_predictive(y)))
         return (total - math.log(len(self._parts))).masked_fill(absent, math.nan).reshape(self.shape)
 
+    @cached_property
+    def probabilities(self) -> Tensor:
+        """For labels, the probability of each of `classes`, (*shape, K)."""
+        if not isinstance(self._parts[0], Classes):
+            raise ValueError("Only labels have `probabilities`. Predict one `task` whose likelihood has classes.")
+        return self._shaped(self._average(lambda part: part.probabilities))
+
+    @property
+    def classes(self) -> list[Any]:
+        """The class labels, in the order of `probabilities`."""
+        return self._labels.classes or list(range(self.probabilities.shape[-1]))
+
+    @property
+    def label(self) -> np.ndarray:
+        """The most probable of `classes` at each row."""
+        return np.array(self.classes)[self.probabilities.argmax(-1).numpy()]
+
     def quantile(self, probability: float) -> Tensor:
-        """Exact where the likelihood has a closed form, and otherwise from 2,000 repeatable draws."""
+        """Exact, except for a likelihood of the user's, where it comes from 2,000 repeatable draws."""
         if not 0 < probability < 1:
             raise ValueError(f"`probability` must lie between 0 and 1, but is {probability!r}.")
-        if isinstance(self._parts[0], Expected):
-            return self._shaped(self._sorted_draws[math.ceil(probability * len(self._sorted_draws)) - 1])
-        low, high = self._parts[0].f.mean.new_tensor([math.inf, -math.inf])
-        for part in self._parts:
-            own = part.icdf(low.new_tensor(probability))
-            low, high = low.minimum(own), high.maximum(own)
-        for _ in range(0 if low.equal(high) else 32):
-            middle = (low + high) / 2
-            reached = self._average(lambda part, y=middle: part.cdf(y)) >= probability  # type: ignore[misc]
-            low, high = low.where(reached, middle), middle.where(reached, high)
-        return self._shaped(high.round() if self._parts[0].support.is_discrete else high)
+        first = self._parts[0]
+        if first.opaque:
+            found = self._sorted_draws[math.ceil(probability * len(self._sorted_draws)) - 1]
+        elif len(self._parts) == 1:
+            found = first.icdf(torch.tensor(probability, dtype=torch.float64))
+        else:
+            found = quantile(lambda y: self._average(lambda part: part.cdf(y)), probability, *first.bracket())
+        return self._labels.write(self._shaped(found))
 
     @cached_property
     def _sorted_draws(self) -> Tensor:
@@ -134,8 +157,8 @@ class Prediction:
         """Draws that are joint across rows and tasks, (count, *shape). They use torch's random state."""
         chosen, draws = torch.randint(len(self._parts), (require_count(count, "count"),)), []
         for i, times in zip(*(x.tolist() for x in chosen.unique(return_counts=True)), strict=True):
-            draws.append(self._component(i, lambda full, n=times: full.given(full.f.sample((n,))).sample()))  # type: ignore[misc]
-        return self._shaped(torch.cat(draws)[torch.randperm(count)], lead=1)
+            draws.append(self._component(i, lambda full, n=times: full.sample_jointly(n).double()))  # type: ignore[misc]
+        return self._labels.write(self._shaped(torch.cat(draws)[torch.randperm(count)], lead=1))
 
     def __repr__(self) -> str:
         return f"Prediction(shape={self.shape})"

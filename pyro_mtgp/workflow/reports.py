@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 def _labels(posterior: "Posterior", name: str, shape: tuple[int, ...]) -> dict[str, list[Any]]:
     """The named dimensions that a value starts with, and their labels."""
     schema, kind = getattr(posterior.model, "schema", None), name.rpartition(".")[2]
-    if schema and kind in ("noise", "W", "diagonal", "scale", "cholesky", "constant", "intercept", "slope"):
-        return {"task": schema.tasks} if shape[:1] == (len(schema.tasks),) else {}
+    if schema and (tasks := posterior.model.responses.tasks_of(name)) is not None:
+        return (
+            {"task" if tasks == schema.tasks else f"{name.partition('.')[0]}_task": tasks}
+            if shape[:1] == (len(tasks),)
+            else {}
+        )
     if schema and kind in ("lengthscale", "period", "variance") and shape == (schema.width,):
         kernel = posterior.model.kernel
         whole = all(getattr(owner, "columns", None) is None for _, owner, _ in kernel.walk())

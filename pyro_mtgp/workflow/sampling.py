@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ..checks import require_count
-from ..processes.sites import all_rows
+from ..processes.sites import TensorObservations, all_rows
 from .fitting import fit
 from .posterior import Posterior
 from .state import copied, seeded
@@ -57,7 +57,8 @@ def sample(
     sites = dict(init.trained.guide_trace.iter_stochastic_nodes())
     if not sites:
         raise ValueError("`model` has nothing to sample. Give its hyperparameters priors, or use `fit`.")
-    program, results, diverged = partial(init.program, *init.args, **init.kwargs), [], torch.zeros(chains, draws).bool()
+    program = TensorObservations()(partial(init.program, *init.args, **init.kwargs))
+    results, diverged = [], torch.zeros(chains, draws).bool()
     with init.restored(), all_rows(), seeded(seed), _frozen():
         priors = pyro.poutine.trace(pyro.poutine.replay(program, init.trained.guide_trace)).get_trace().nodes
         for chain in range(chains):

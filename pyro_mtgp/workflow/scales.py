@@ -25,34 +25,28 @@ def _generator() -> torch.Generator:
 class Scales:
     data: Table
     num_tasks: int
-    measured: bool
-    """Whether y is on the scale of f. If not, f is taken to have unit scale."""
 
-    def _by_task(self, values: Tensor) -> Tensor:
+    def by_task(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.num_tasks).index_add_(0, self.data.task, values)
 
     @cached_property
     def counts(self) -> Tensor:
-        return self._by_task(torch.ones_like(self.data.y))
+        return self.by_task(torch.ones_like(self.data.y))
 
     @cached_property
     def y_mean(self) -> Tensor:
         """(T,). A task with no rows takes the mean of the others."""
-        means = self._by_task(self.data.y) / self.counts
-        return means.nan_to_num(float(means.nanmean()))
+        means = self.by_task(self.data.y) / self.counts
+        return means.nan_to_num(float(means.nanmean().nan_to_num()))
 
     @cached_property
     def y_sd(self) -> Tensor:
         """(T,). A task that does not vary takes the others' spread, and failing that the size of y."""
         y = self.data.y
-        sd = (self._by_task((y - self.y_mean[self.data.task]).square()) / self.counts).sqrt()
+        sd = (self.by_task((y - self.y_mean[self.data.task]).square()) / self.counts).sqrt()
         varies = sd > 1e-13 * self.y_mean.abs()
         fallback = sd[varies].log().mean().exp() if varies.any() else y.square().mean().sqrt()
-        return torch.where(varies, sd, float(fallback) or 1.0)
-
-    @property
-    def f_sd(self) -> Tensor:
-        return self.y_sd if self.measured else torch.ones_like(self.y_sd)
+        return torch.where(varies, sd, float(fallback.nan_to_num()) or 1.0)
 
     @cached_property
     def x_sd(self) -> Tensor:

@@ -3,16 +3,19 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
-from ..inference.guides import AutoSVGP
+from ..inference.guides import AutoSVGP, init_to_start
+from ..inference.integrated import Integrated
 from ..inference.natural import split_parameters
 from ..kernels.inputs import Periodic, Stationary
 from ..processes.marginal import Marginal
@@ -32,6 +35,8 @@ class Trained:
     """The fitted guide, run once: every point estimate and every q(u)."""
     loss: float
     converged: bool
+    objective: float | None = None
+    """That of a method other than SVI."""
 
 
 def train(
@@ -45,7 +50,9 @@ def train(
     guide = AutoSVGP(model, coupled)
     trace, start = first_run(model, guide)
     observed = [site for site in trace.nodes.values() if site["type"] == "sample" and site["is_observed"]]
-    rows = round(sum(site["value"].numel() * float(torch.as_tensor(site["scale"]).mean()) for site in observed))
+    rows = round(
+        sum(math.prod(np.shape(site["value"])) * float(torch.as_tensor(site["scale"]).mean()) for site in observed)
+    )
     if rows == 0:
         raise ValueError("`model` observes nothing. Pass its data after it, as in fit(model, X, task, y).")
     with start.restored(), pyro.validation_enabled(False), warnings.catch_warnings():
@@ -68,6 +75,23 @@ def train(
         snapshot = Snapshot()
     with snapshot.restored(), torch.no_grad(), all_rows():
         return Trained(snapshot, prune_subsample_sites(poutine.trace(guide).get_trace()), value, converged)
+
+
+def train_integrated(model: Callable[[], Any], method: str, steps: int, report: Report) -> Trained:
+    """Learns θ and Z with u integrated out by `method`, whose posterior over u then stands in for the guide's."""
+    integrated = Integrated(model, first_run(InitMessenger(init_to_start)(model), lambda: None)[0], method)
+    trained = train(integrated, steps, report)
+    with trained.snapshot.restored(), torch.no_grad():
+        objective, q = poutine.replay(integrated.posterior, trained.guide_trace)()
+        site = poutine.trace(lambda: pyro.sample(integrated.gp.site, q, infer={"q": q})).get_trace().nodes
+    trained.guide_trace.add_node(integrated.gp.site, **site[integrated.gp.site])
+    if not integrated.solver.converged:
+        warnings.warn(
+            f"{integrated.solver.name} had not converged at the fitted hyperparameters, so its results are "
+            'unreliable. Give the kernel\'s variance a tighter prior, or use method="svi".',
+            stacklevel=4,
+        )
+    return replace(trained, objective=objective)
 
 
 def _lengthscales(marginals: list[Marginal]) -> list[tuple[Tensor, Tensor]]:

@@ -1,0 +1,96 @@
+"""Arrays, series and data frames as users hold them, read as numbers or as labels."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..checks import as_inputs, as_tensor
+
+
+def as_frame(value: Any) -> Any:
+    frame = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+    if isinstance(frame, nw.Series):
+        return frame.alias(str(frame.name)).to_frame()
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def column_names(value: Any) -> list[str] | None:
+    frame = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+    return [str(name) for name in frame.columns] if isinstance(frame, nw.DataFrame) else None
+
+
+def as_array(value: Any) -> np.ndarray:
+    return value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+
+
+def show(labels: Sequence[Any]) -> str:
+    return repr(list(labels[:8]))[:-1] + (", ...]" if len(labels) > 8 else "]")
+
+
+def require_aligned(**arguments: Any) -> None:
+    indexes = {name: v.index for name, v in arguments.items() if isinstance(v, pd.DataFrame | pd.Series)}
+    for (first, index), (name, other) in pairwise(indexes.items()):
+        if len(other) == len(index) and not other.equals(index) and other.sort_values().equals(index.sort_values()):
+            raise ValueError(
+                f"`{name}` and `{first}` have the same index in different orders. Reindex one by the other."
+            )
+
+
+def _days(times: np.ndarray) -> np.ndarray:
+    return (times - np.datetime64(0, "s") if times.dtype.kind == "M" else times) / np.timedelta64(1, "D")
+
+
+def read_numbers(value: Any, name: str) -> Tensor:
+    """A float64 copy of `value`, with NaN for nulls. Dates and durations count days."""
+    if (frame := as_frame(value)) is None:
+        if isinstance(value, np.ma.MaskedArray):
+            value = np.ma.filled(value.astype(float), np.nan)
+        elif isinstance(value, pd.DatetimeIndex):
+            return read_numbers(value.to_series(), name)
+        timed = isinstance(value, np.ndarray) and value.dtype.kind in "mM"
+        return as_tensor(_days(value) if timed else value, name).detach().clone()
+    columns = []
+    for column in frame.iter_columns():
+        if column.dtype.is_temporal():
+            zoned = getattr(column.dtype, "time_zone", None)
+            column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else column
+            columns.append(_days(column.to_numpy()))
+        elif column.dtype.is_numeric() or column.dtype == nw.Boolean:
+            columns.append(column.cast(nw.Float64).to_numpy())
+        else:
+            raise ValueError(
+                f"`{name}` has the column {column.name!r} of type {column.dtype}. Encode it as numbers, or drop it."
+            )
+    numbers = as_tensor(np.stack(columns, 1), name)
+    return numbers if column_names(value) else numbers[:, 0]
+
+
+def read_inputs(X: Any, name: str, columns: list[str] | None = None, width: int | None = None) -> Tensor:
+    """(N, D). If both have names, the columns of X are matched to `columns`, and others are not read."""
+    if columns and (names := column_names(X)):
+        if absent := [column for column in columns if column not in names]:
+            raise ValueError(f"`{name}` lacks the columns {show(absent)}, which the model was built on.")
+        X = as_frame(X)[:, [names.index(column) for column in columns]].to_native()
+    X = as_inputs(read_numbers(X, name), name, width)
+    if X.dim() != 2 or len(X) == 0:
+        raise ValueError(
+            f"`{name}` has shape {tuple(X.shape)}. Pass a matrix with a row for each input, and at least one."
+        )
+    return X
+
+
+def distinct(labels: np.ndarray) -> list[Any]:
+    return sorted(pd.Index(labels).unique().tolist(), key=lambda label: (isinstance(label, str), label))
+
+
+def encode(labels: np.ndarray, known: list[Any], name: str) -> Tensor:
+    codes = pd.Index(known, dtype=object).get_indexer(pd.Index(labels, dtype=object))
+    if (codes < 0).any():
+        raise ValueError(f"`{name}` holds {labels[codes < 0][:1].tolist()[0]!r}, which is not one of {show(known)}.")
+    return torch.from_numpy(codes).long()
