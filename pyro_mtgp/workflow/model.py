@@ -137,7 +137,8 @@ class MultitaskGP:
 
     def _automatic_inducing(self) -> int | None:
         if not self.gaussian:
-            return 200
+            count = len(self.scales.distinct)
+            return count if count <= 300 else 200  # with every input, there is no Z to learn
         operations, size = self.solver().cost()
         if operations <= AFFORDABLE and size <= MAX_EXACT_BYTES:
             return None

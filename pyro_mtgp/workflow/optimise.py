@@ -9,8 +9,8 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..algebra.natural import natural_step
 from ..inference.natural import NaturalGradient, split_parameters
+from .settling import Settler
 from .state import seeded
 
 Report = Callable[[int, float], None]
@@ -69,41 +69,20 @@ def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         p.copy_(value)
 
 
-def _settle(loss: Loss, pairs: list[Any], tolerance: float) -> float:
-    """Brings each q(u) to its optimum, where the gradient in θ is that of the collapsed objective."""
-    value, size, params = loss(), 1.0, [p for m, L, _ in pairs for p in (m, L)]
-    for _ in range(50 if pairs else 0):
-        if math.isinf(value):
-            break
-        start, grads = copy_of(params), [p.grad for p in loss.params]
-        with torch.no_grad():
-            steps = [(m, *natural_step(L, m.grad, L.grad, size)) for m, L, _ in pairs]
-            ends = [end for m, change, L in steps for end in (m + change, L)]
-            if sum(float(((p - end) * p.grad).sum()) for p, end in zip(params, ends, strict=True)) < tolerance:
-                break
-        assign(params, ends)
-        if (trial := loss()) < value:
-            value, size = trial, min(1.0, 1.5 * size)
-        else:
-            assign(params, start)
-            size /= 3
-            for p, grad in zip(loss.params, grads, strict=True):
-                p.grad = grad
-    return value
-
-
 def quasi_newton(loss: Loss, steps: int, report: Report, tolerance: float) -> tuple[float, bool]:
     """L-BFGS, until ten steps gain less than `tolerance` a row. Returns the least loss and whether that happened."""
     best, best_params = loss(), copy_of(loss.params)
     pairs, others = split_parameters(loss.params)
     enough, last = tolerance * max(loss.rows, 100), None
+    # At the optimal q(u), the gradient in θ is that of the collapsed objective. While θ moves fast, near will do.
+    settle, slack = Settler(loss, pairs, others), 3 * enough
 
     def closure() -> float:
         nonlocal best, best_params, last
         # Each call of `step` starts by evaluating the point at which the last one ended.
         if last is not None and all(map(torch.equal, others, last)):
             return best
-        value, last = _settle(loss, pairs, enough / 100), None
+        value, last = settle(slack), None
         if value <= best:
             best, best_params, last = value, copy_of(loss.params), copy_of(others)
         elif pairs:  # the next trial lies nearer the best point than this one
@@ -117,25 +96,26 @@ def quasi_newton(loss: Loss, steps: int, report: Report, tolerance: float) -> tu
         return value
 
     if not others or math.isinf(best):
-        return _settle(loss, pairs, 1e-6 * enough), not math.isinf(best)
+        return settle(1e-6 * enough), not math.isinf(best)
     optimiser: Any = torch.optim.LBFGS(others, max_iter=10, max_eval=40, history_size=50, line_search_fn="strong_wolfe")
     converged = False
     for _ in range(0, steps, 10):
         before = best
         optimiser.step(closure)
         report(10, best)
+        slack = max(enough / 100, min(slack, (before - best) / 300))
         if converged := before - best < enough:
             break
     assign(loss.params, best_params)
     return best, converged
 
 
-def stochastic(loss: Loss, steps: int, report: Report, rate: float = 0.2) -> tuple[float, bool]:
+def stochastic(loss: Loss, steps: int, report: Report) -> tuple[float, bool]:
     """Natural gradients on q(u) and Adam on the rest. Both steps halve at each plateau, until that gains nothing.
 
     Progress is judged on the same few minibatches each time, which cancels most of their noise.
     """
-    optimiser, window = NaturalGradient(rate, adam_lr=0.1), 100
+    optimiser, window = NaturalGradient(0.2, adam_lr=0.1), 100
 
     def progress() -> float:
         with seeded(0):

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ..inference.guides import AutoSVGP, init_to_start
 from ..inference.integrated import Integrated
-from ..inference.natural import split_parameters
 from ..kernels.inputs import Periodic, Stationary
 from ..processes.marginal import Marginal
 from ..processes.sites import all_rows
@@ -58,16 +57,13 @@ def train(
     with start.restored(), pyro.validation_enabled(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered NaN")  # in a trial step, which is then shortened
         loss = Loss(model, guide, rows)
-        deterministic = loss.is_deterministic()
-        loss()
-        # Blocks of q(u) that share rows settle too slowly to do so at every step.
-        if deterministic and all(overlap == 1 for _, _, overlap in split_parameters(loss.params)[0]):
+        if loss.is_deterministic():
             marginals = [site["fn"] for site in observed if isinstance(site["fn"], Marginal)]
             if restarts and marginals and sum(m.cost for m in marginals) < RESTART_BUDGET:
                 _best_start(loss, marginals, min(steps, 20), report)
             value, converged = quasi_newton(loss, steps, report, tolerance)
         else:
-            value, converged = stochastic(loss, steps, report, 0.5 if deterministic else 0.2)
+            value, converged = stochastic(loss, steps, report)
         if math.isinf(value):
             raise ValueError(
                 "`model` has no finite loss or gradient at its start. Check its starting values and priors."
