@@ -94,6 +94,11 @@ def require_rows(value: Tensor, name: str, rows: int, constant: bool = False) ->
         raise ValueError(f"`{name}` has shape {tuple(value.shape)}, but there are {rows} rows. {remedy}")
 
 
+def at_rows(by_task: Tensor, task: Tensor) -> Tensor:
+    """A value for each task, (..., T), at each row. Vectorised particles leave a spare dimension for the data plate."""
+    return (by_task.squeeze(-2) if by_task.dim() > 2 else by_task).index_select(-1, task)
+
+
 def as_noise(variance: Any, name: str, task: Tensor, num_tasks: int, by: By) -> Tensor:
     return as_positive(variance, name, task, num_tasks, by, " It is a variance, in the squared units of y.")
 
@@ -108,14 +113,13 @@ def as_positive(value: Any, name: str, task: Tensor, num_tasks: int, by: By, hin
         raise ValueError(f'`by` must be "row" or "task", but is {by!r}.')
     count = value.shape[-1:].numel()
     if count == num_tasks > 1 and by != "row":
-        # Under vectorised particles, a site that is sampled outside the data plate has a spare dimension for it.
-        by_task = (value.squeeze(-2) if value.dim() > 2 else value).index_select(-1, task)
-        if by is None and count == rows and not holds(by_task == value):
+        each = at_rows(value, task)
+        if by is None and count == rows and not holds(each == value):
             raise ValueError(
                 f"`{name}` has {count} values, and there are {count} rows and {count} tasks. "
                 'Say which it follows, with by="row" or by="task".'
             )
-        return by_task
+        return each
     if count > 1 and (by == "task" or count != rows):
         raise ValueError(
             f"`{name}` has {count} values, but there are {rows} rows and {num_tasks} tasks. "

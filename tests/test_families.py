@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -178,3 +179,58 @@ def test_an_exposure_that_varied_must_be_given_again():
     )
     with pytest.raises(ValueError, match="`exposure` is missing"):
         posterior.predict(x[:3])
+
+
+def test_counts_of_very_different_sizes_each_return_to_their_own_level():
+    counts = pd.DataFrame({"cases": rng.poisson(1e4, 60), "deaths": rng.poisson(2, 60)})
+    far = fit(x[:60], counts, likelihood="poisson", inducing=4).predict([1e6]).latent.mean[0].exp()
+    close(far / torch.tensor(counts.mean().to_numpy()), [1, 1], 0.02)
+
+
+def test_a_wide_exposure_is_matched_by_name():
+    counts, sizes = pd.DataFrame({"a": trials[:9], "b": trials[9:18]}), pd.DataFrame({"b": [5.0] * 9, "a": 2.0})
+    data = mt.MultitaskGP(x[:9], counts, likelihood="poisson", exposure=sizes).data
+    close(data.exposure, 2 + 3 * data.task)
+
+
+def test_a_function_takes_parameters_with_priors_and_starts_on_the_scale_of_y():
+    y = 5000 + 300 * np.sin(x[:150]) + 50 * rng.normal(size=150)
+    parameters = {"df": dist.Gamma(2.0, 0.1), "scale": 10.0}
+    posterior = fit(x[:150], y, likelihood=lambda f, df, scale: dist.StudentT(df, f, scale), parameters=parameters)
+    assert 35 < posterior.values["scale"] < 60 and "df" in briefly_sampled(posterior).draws
+    close(posterior.predict([-1.5, 1.5]).latent.mean, [4700, 5300], 0.01)
+    with pytest.raises(ValueError, match='samples "df"'):
+        mt.MultitaskGP(x[:150], y, likelihood=lambda f: mt.StudentT(f, pyro.sample("df", parameters["df"]), 1.0))
+
+
+def test_ordered_bins_with_given_cutpoints():
+    y, held = pd.qcut(pd.Series(f[:90]), 3), {"cutpoints": mt.fixed([11.0, 13.0])}
+    p = fit(x[:90], y, likelihood="ordinal", parameters=held, inducing=3).predict([1e6])
+    assert p.classes == y.cat.categories.tolist()
+    close(p.latent.mean, [12.0], 0.01)
+
+
+def test_one_hot_labels_are_refused():
+    with pytest.raises(ValueError, match="a column for each class"):
+        mt.MultitaskGP(x[:30], pd.get_dummies(trials[:30] % 3), likelihood="softmax")
+
+
+def test_ep_takes_tasks_whose_labels_differ():
+    y = pd.DataFrame({"a": np.where(f[:50] > 0, "yes", "no"), "b": f[50:100] > 0})
+    posterior = mt.fit(mt.MultitaskGP(x[:50], y, likelihood=["bernoulli"] * 2, inducing=3), method="ep", progress=False)
+    assert [posterior.predict([0.0], task).classes for task in y] == [["no", "yes"], [False, True]]
+
+
+@pytest.mark.parametrize("nesting", [1, 2])
+@pytest.mark.parametrize("likelihood", ["gaussian", "student_t", "ordinal", ["negative_binomial", "softmax"]])
+def test_vectorised_particles_count_the_data_once(likelihood, nesting):
+    model = mt.MultitaskGP(x[:30], trials[:30] % 3, task[:30], likelihood=likelihood, inducing=3)
+    theta = pyro.infer.autoguide.AutoNormal(pyro.poutine.block(model, hide=["f.u"]), init_scale=1e-9)
+
+    def guide():
+        theta()
+        model.gp.guide()
+
+    one = pyro.infer.Trace_ELBO().loss(model, guide)
+    many = pyro.infer.Trace_ELBO(num_particles=3, vectorize_particles=True, max_plate_nesting=nesting)
+    assert abs(many.loss(model, guide) - one) < 15  # the entropy of θ is sampled

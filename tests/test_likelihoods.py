@@ -220,3 +220,10 @@ def test_mixed_gives_each_row_its_own_tasks_likelihood():
     close(draws[:, [0, 4]].T.cov()[0, 1], f.covariance[0, 4].detach(), 0.05)
     with pytest.raises(ValueError, match=r"`obs` holds 0\.3"):
         d.log_prob(y.roll(1))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_latent_value_scaled_by_zero_has_finite_gradients(name):
+    weight = torch.tensor([0.0, 1.0, 0.0, 2.0], dtype=torch.float64, requires_grad=True)
+    log_prob = CASES[name][0](weight * latent(MEAN, VARIANCE)).log_prob(torch.ones(4))
+    assert torch.autograd.grad(log_prob.sum(), weight)[0].abs().max() < 1e3

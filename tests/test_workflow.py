@@ -308,3 +308,32 @@ def test_auto_stays_exact_while_it_can_and_says_what_it_chose(capsys):
     assert mt.MultitaskGP(x, x[:, 0]).method == "500 inducing inputs"
     mt.fit(mt.MultitaskGP(X, Y[:, 1], inducing=99, kernel=mt.Matern52()))
     assert "30 inducing inputs" in capsys.readouterr().err
+
+
+def test_dates_count_days_in_any_container():
+    days = pd.date_range("2020-01-01", periods=4, tz="UTC")
+    spans, want = days - days[0], 18262.0 + np.arange(4)
+    for dates in (
+        days,
+        days.array,
+        list(days),
+        list(days.date),
+        list(days.tz_localize(None).to_numpy()),
+        [[d] for d in days],
+    ):
+        close(mt.MultitaskGP(dates, want).data.X[:, 0], want)
+    for durations in (spans, spans.array, list(spans), list(spans.to_numpy())):
+        close(mt.MultitaskGP(durations, want).data.X[:, 0], np.arange(4))
+
+
+@pytest.mark.parametrize("inducing", [None, 3])
+def test_the_model_at_new_rows_is_in_the_units_of_y_and_takes_known_noise(inducing):
+    model = mt.MultitaskGP(np.arange(6), 1000 + np.arange(6), transform="log", inducing=inducing)
+    site = pyro.poutine.trace(model).get_trace([2.5], known_noise=[0.25]).nodes["y"]
+    assert 100 < site["value"] < 10_000
+    close(site["fn"].on_logs.noise, [0.25], 1e-4)
+
+
+def test_sample_passes_options_on_to_fit():
+    model = mt.MultitaskGP(np.arange(6), np.arange(6) % 2, likelihood="bernoulli")
+    assert mt.sample(model, chains=1, warmup=0, draws=1, max_tree_depth=1, max_steps=500, progress=False).draws

@@ -1,5 +1,6 @@
 """A probit model with u integrated out by EP or mean field, as a Pyro model of all else."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ class Integrated:
         remedy = 'The default, method="svi", has no such limit.'
         gps = [site["infer"]["gp"] for _, site in trace.iter_stochastic_nodes() if "gp" in site["infer"]]
         observed = [trace.nodes[name] for name in trace.observation_nodes]
+        observed = [site for site in observed if not site["infer"].get("_deterministic")]
         if len(observed) != 1 or type(observed[0]["fn"]) is not Probit or observed[0]["mask"] is not None:
             found = ", ".join(type(site["fn"]).__name__ for site in observed) or "nothing"
             raise ValueError(
@@ -60,7 +62,11 @@ class Integrated:
 
     def __call__(self) -> None:
         rows, labels = self._rows()
+        before = copy.copy(self.solver)
         self.solver.settle(rows, 1e-3)
+        if before.converged and not self.solver.converged:  # its value means nothing, so the optimiser must step back
+            self.solver = before
+            raise torch.linalg.LinAlgError(f"{before.name} does not converge at these hyperparameters.")
         pyro.sample(self.site, dist.Delta(labels, self.solver.objective(rows), event_dim=1), obs=labels)
 
     def posterior(self) -> tuple[float, WhitenedNormal]:

@@ -73,6 +73,9 @@ class LogGaussian(Likelihood):
     def given(self, f: Tensor) -> Any:
         return dist.LogNormal(f, self.on_logs.noise.sqrt(), validate_args=False)
 
+    def expected_log_prob(self, y: Tensor) -> Tensor:
+        return self.on_logs.expected_log_prob(y.log()) - y.log()
+
     def log_predictive(self, y: Tensor) -> Tensor:
         return self.on_logs.log_predictive(y.log()) - y.log()
 

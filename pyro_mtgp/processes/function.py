@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_inputs, as_tasks, require_count
-from .latent import Latent
+from .latent import Latent, floored
 from .matrix import LatentMatrix
 from .prior import FEATURES, Prior
 
@@ -64,14 +64,14 @@ class LatentFunction:
         X = X.repeat_interleave(task.shape[1], -2)
         mean, covariance = self.across(X, task)
         variance = covariance.diagonal(dim1=-2, dim2=-1).flatten(-2)
-        return LatentMatrix(self._latent(mean, _positive(variance, mean), X, task.flatten()), covariance)
+        return LatentMatrix(self._latent(mean, floored(variance).expand_as(mean), X, task.flatten()), covariance)
 
     def _latent(self, mean: Tensor, variance: Tensor, X: Tensor, task: Tensor) -> Latent:
         return Latent(mean, variance, [(None, self, X, task)], task, self.num_tasks, self.dtype)
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self._each(lambda particle, X: particle.marginals(X, task), X)
-        return mean, _positive(variance, mean)
+        return mean, floored(variance).expand_as(mean)
 
     def across(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The means, (..., NC), and each row's covariance, (..., N, C, C), at X, (..., NC, D), and task, (N, C)."""
@@ -115,11 +115,6 @@ class LatentFunction:
             return blocks(lambda *rows: [torch.stack([f(*rows) for f in functions])], X, task, FEATURES)[0]
 
         return evaluate
-
-
-def _positive(variance: Tensor, mean: Tensor) -> Tensor:
-    """Rounding can leave a variance just below zero, where its root has no gradient."""
-    return variance.clamp(min=1e-200).expand_as(mean)
 
 
 def _across_by_blocks(particle: Particle, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:

@@ -125,7 +125,7 @@ class Latent:
             raise TypeError("A product of latent values is not Gaussian. They can be scaled by numbers only.")
         c = self._operand(other)
         sources = [(c if weight is None else c * weight, *rest) for weight, *rest in self.sources]
-        return replace(self, mean=c * self.mean, variance=c.square() * self.variance, sources=sources)  # type: ignore[arg-type]
+        return replace(self, mean=c * self.mean, variance=floored(c.square() * self.variance), sources=sources)  # type: ignore[arg-type]
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -140,6 +140,11 @@ class Latent:
 
     def __repr__(self) -> str:
         return f"Latent(mean={self.mean}, variance={self.variance})"
+
+
+def floored(variance: Tensor) -> Tensor:
+    """Rounding or a zero weight can leave a variance at zero or just below, where its root has no gradient."""
+    return variance.clamp(min=1e-200)
 
 
 def concatenated(parts: Sequence[Latent]) -> Latent:

@@ -103,8 +103,8 @@ class Sites:
 
 
 def stacked(values: Sequence[Tensor]) -> Tensor:
-    """What `Sites.read` gives for a vector, as one tensor: (n,), or (particles, n)."""
-    return values[0] if len(values) == 1 else torch.stack(list(values))
+    """What `Sites.read` gives, as one tensor that has the plates' dimensions if particles differ."""
+    return values[0] if len(values) == 1 else torch.stack(list(values)).reshape(plate_shape() + values[0].shape)
 
 
 def by_particle(value: Tensor, event: torch.Size, name: str) -> Sequence[Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import narwhals as nw
@@ -37,7 +38,8 @@ def category_order(y: Any, column: int) -> list[Any] | None:
 
 
 def is_text(classes: Sequence[Any]) -> bool:
-    return any(isinstance(label, str) for label in classes)
+    """Whether the labels are anything but numbers."""
+    return not all(isinstance(label, Real | np.bool_) for label in classes)
 
 
 def find_classes(cells: np.ndarray, kind: str, declared: Sequence[Any] | None) -> list[Any]:
@@ -105,8 +107,11 @@ class Labels:
 
     @property
     def classes(self) -> list[Any] | None:
-        """Those of the predicted tasks, which have the same ones wherever there are probabilities."""
-        return self.by_task[int(self.task.flatten()[0])] if self.by_task else None
+        """Those of the predicted tasks."""
+        first, *rest = [self.by_task[task] for task in self.task.unique()] if self.by_task else [None]
+        if any(other != first for other in rest):
+            raise ValueError("These tasks have different class labels. Predict one `task` at a time.")
+        return first
 
     def write(self, numbers: Tensor) -> Tensor:
         """Class numbers as their labels, where those are numbers too."""

@@ -1,6 +1,8 @@
 """Arrays, series and data frames as users hold them, read as numbers or as labels."""
 
 from collections.abc import Sequence
+from datetime import date, timedelta
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -46,13 +48,28 @@ def _days(times: np.ndarray) -> np.ndarray:
     return (times - np.datetime64(0, "s") if times.dtype.kind == "M" else times) / np.timedelta64(1, "D")
 
 
+def _holds_times(value: Any) -> bool:
+    """Whether a list, or an array of objects, starts with a date or a duration."""
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
+        return len(value) > 0 and _holds_times(value[0])
+    return isinstance(value, date | timedelta | np.datetime64 | np.timedelta64)
+
+
 def read_numbers(value: Any, name: str) -> Tensor:
     """A float64 copy of `value`, with NaN for nulls. Dates and durations count days."""
     if (frame := as_frame(value)) is None:
         if isinstance(value, np.ma.MaskedArray):
             value = np.ma.filled(value.astype(float), np.nan)
-        elif isinstance(value, pd.DatetimeIndex):
-            return read_numbers(value.to_series(), name)
+        elif isinstance(value, pd.Index | pd.api.extensions.ExtensionArray):
+            return read_numbers(pd.Series(value), name)
+        elif not isinstance(value, Tensor) and _holds_times(value):
+            cells = np.asarray(value, dtype=object)
+            convert = (
+                pd.to_timedelta
+                if isinstance(cells.flat[0], timedelta | np.timedelta64)
+                else partial(pd.to_datetime, utc=True)
+            )
+            return read_numbers(convert(cells.ravel().tolist()), name).reshape(cells.shape)
         timed = isinstance(value, np.ndarray) and value.dtype.kind in "mM"
         return as_tensor(_days(value) if timed else value, name).detach().clone()
     columns = []

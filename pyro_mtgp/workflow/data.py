@@ -80,7 +80,7 @@ class Schema:
             if name != "known_noise" and needed.any():
                 raise ValueError(f"`{name}` is missing. Pass one for each row, or one number for all of them.")
             return None
-        numbers, (allowed, kind) = read_numbers(value, name), BESIDE[name]
+        numbers, (allowed, kind) = self._by_name(value, read_numbers(value, name)), BESIDE[name]
         if numbers.shape not in ((task.shape,) if name == "known_noise" else ((), task.shape, task.shape[:1])):
             raise ValueError(
                 f"`{name}` has shape {tuple(numbers.shape)}. Pass one for each value of y, {tuple(task.shape)}."
@@ -90,11 +90,16 @@ class Schema:
             raise ValueError(f"`{name}` must hold {kind}, wherever y is observed.")
         return numbers
 
+    def _by_name(self, given: Any, values: Any) -> Any:
+        """`values`, with their columns in the tasks' order if `given` names them after the tasks."""
+        if self.wide and (names := column_names(given)) and sorted(names) == sorted(map(str, self.tasks)):
+            return values[:, [names.index(str(task)) for task in self.tasks]]
+        return values
+
     def outputs(self, y: Any, task: Tensor) -> Tensor:
         """Observations as numbers, with NaN where there are none. `task` has the shape that they need."""
         values = read_cells(y) if any(self.classes) else read_numbers(y, "y").numpy()
-        if self.wide and (names := column_names(y)) and sorted(names) == sorted(map(str, self.tasks)):
-            values = values[:, [names.index(str(task)) for task in self.tasks]]
+        values = self._by_name(y, values)
         if not any(self.classes):
             return torch.from_numpy(values)
         if values.shape != task.shape:

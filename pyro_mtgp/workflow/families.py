@@ -78,8 +78,8 @@ def _logit(scales: Scales, _classes: int) -> Start:
 def _poisson(scales: Scales, _classes: int) -> Start:
     data = scales.data
     exposure = torch.ones_like(data.y) if data.exposure is None else data.exposure
-    usual = exposure.mean().nan_to_num(1.0)
-    rate = (scales.by_task(data.y) + (data.y.mean().nan_to_num() + 0.5)) / (scales.by_task(exposure) + usual)
+    rate = (scales.by_task(data.y) + 0.5) / scales.by_task(exposure)
+    rate = rate.where(scales.counts > 0, rate[scales.counts > 0].log().mean().nan_to_num().exp())
     logs = Scales(replace(data, y=((data.y + 1) / (exposure * rate[data.task] + 1)).log()), scales.num_tasks)
     return Start(rate.log(), logs.y_sd.clamp(min=1))
 
@@ -118,9 +118,15 @@ def _robust_max(scales: Scales, classes: int) -> Start:
     return Start(_softmax(scales, classes).centre / 4, 1.0, {"epsilon": epsilon})
 
 
-def unknown(scales: Scales, _classes: int) -> Start:
-    """For a function of the user's."""
-    return Start(scales.data.y.new_zeros(scales.num_tasks), 1.0)
+def users_family(likelihood: Callable[..., Any], on_scale_of_y: bool) -> Family:
+    """For a function of the user's. Unless f is on the scale of y, it is taken to be on that of a link function."""
+
+    def start(scales: Scales, classes: int) -> Start:
+        if on_scale_of_y:
+            return replace(_student(scales, classes), parameters={})
+        return Start(scales.data.y.new_zeros(scales.num_tasks), 1.0)
+
+    return Family(likelihood, start)
 
 
 _BY_ROW = {"by": "row"}

@@ -102,8 +102,7 @@ def _batch_size(model: MultitaskGP, asked: int | None) -> int | None:
     """None for all rows at once."""
     rows = len(model.data)
     if asked is not None:
-        if model.inducing is None:
-            raise ValueError("`batch_size` needs inducing inputs, and this model is exact. Pass, say, inducing=200.")
+        model.require_inducing()
         return min(rows, require_count(asked, "batch_size"))
     if model.inducing is None or rows <= (MAX_COLLAPSED_ROWS if model.joint else MAX_FULL_BATCH_ROWS):
         return None

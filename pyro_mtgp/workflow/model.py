@@ -9,13 +9,13 @@ import pyro
 import torch
 from torch import Tensor
 
-from ..checks import holds, require_count
+from ..checks import at_rows, holds, require_count
 from ..kernels.base import Kernel
 from ..kernels.constraints import Scaled
 from ..kernels.hyper import Hyper
 from ..kernels.inputs import Matern52
 from ..kernels.tasks import MultitaskKernel
-from ..likelihoods.gaussian import Gaussian
+from ..likelihoods.gaussian import Gaussian, LogGaussian
 from ..processes.collapsed import CollapsedGP
 from ..processes.exact import GP
 from ..processes.marginal import Marginal
@@ -55,6 +55,7 @@ class MultitaskGP:
         noise: The Gaussian noise variance of each task: a starting value, a prior or `fixed(value)`.
         known_noise: A known variance for each value of `y`, which adds to `noise`.
         parameters: Likelihood parameters by name, such as `df`: each a starting value, a prior or `fixed(value)`.
+            A function gets those that it names as arguments, and one that starts positive stays so.
         exposure: What multiplies the mean of a count: one number, or one for each row.
         trials: The binomial's number of trials: one number, or one for each row.
         classes: All class labels in order, or a dict of them by task. Ordinal text labels need it.
@@ -181,7 +182,7 @@ class MultitaskGP:
         variance = self._task_noise() if variance is None else variance
         if rows.known_noise is None:
             return {"noise": variance, "by": "task"}
-        return {"noise": variance[..., rows.task] + rows.known_noise, "by": "row"}
+        return {"noise": at_rows(variance, rows.task) + rows.known_noise, "by": "row"}
 
     def _task_noise(self) -> Tensor:
         assert self.noise is not None
@@ -195,17 +196,26 @@ class MultitaskGP:
         if X is None:
             return self.run(self.data, batch_size=batch_size)
         rows = self.schema.new_rows(X, task, **beside)[0]
-        if self.inducing is not None:
+        if not self.gaussian:
             return self.run(rows)
-        noise = self._task_noise()
-        f = self.gp.condition(self.data.X, self.data.task, self.data.y, **self._noise_at(self.data, noise))
+        noise, data = self._task_noise(), self.data
+        f = self.gp() if self.inducing else self.gp.condition(data.X, data.task, data.y, **self._noise_at(data, noise))
         with pyro.plate("data", len(rows)):
-            pyro.sample("y", Gaussian(f(rows.X, rows.task), noise, by="task"))
+            likelihood = self._gaussian(f, rows, noise)
+            pyro.sample("y", LogGaussian(likelihood) if self.transform else likelihood)
+
+    def _gaussian(self, f: Any, rows: Table, noise: Tensor | None) -> Gaussian:
+        given = self._noise_at(rows, noise)
+        return Gaussian(f(rows.X, rows.task), given["noise"], by=given["by"])
+
+    def require_inducing(self) -> None:
+        if self.inducing is None:
+            raise ValueError("`batch_size` needs inducing inputs, and this model is exact. Pass, say, inducing=200.")
 
     def run(self, rows: Table, *, batch_size: int | None = None, joint: Any = None) -> None:
         """The model of `rows`. With a `joint` process, such as the collapsed one, f is integrated out."""
-        if batch_size is not None and self.inducing is None:
-            raise ValueError("`batch_size` needs inducing inputs, and this model is exact. Pass, say, inducing=200.")
+        if batch_size is not None:
+            self.require_inducing()
         if joint or self.inducing is None:
             pyro.sample("y", (joint or self.joint).marginal(rows.X, rows.task, **self._noise_at(rows)), obs=rows.y)
             return
@@ -216,8 +226,7 @@ class MultitaskGP:
         with pyro.plate("data", size, subsample=batch) as batch:
             rows = rows if len(batch) == size else rows[batch]
             if self.gaussian:
-                given = self._noise_at(rows, noise)
-                pyro.sample("y", Gaussian(f(rows.X, rows.task), given["noise"], by=given["by"]), obs=rows.y)
+                pyro.sample("y", self._gaussian(f, rows, noise), obs=rows.y)
             else:
                 pyro.sample("y", self.responses.likelihood(parameters, f, g, rows), obs=rows.y)
 

@@ -196,6 +196,11 @@ class TablePosterior(Posterior):
         return self.model.tasks
 
     @property
+    def latent_tasks(self) -> list[Any]:
+        """The labels of `task_correlation`: those of `tasks`, with a multiclass task once for each class."""
+        return list(self.model.responses.labels)
+
+    @property
     def objective(self) -> float:
         return super().objective - (float(self.model.data.y.sum()) if self.model.transform else 0.0)
 

@@ -1,30 +1,27 @@
 """The likelihood of a whole table: which latent functions each task has, and its family's parameters."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyro
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from ..algebra.grouped import members
-from ..checks import holds
+from ..checks import at_rows, holds
 from ..kernels.base import Kernel
 from ..kernels.hyper import Hyper, hyper
 from ..kernels.inputs import Matern52
 from ..kernels.tasks import Independent, MultitaskKernel
-from ..likelihoods.base import Likelihood, NotLatent
-from ..likelihoods.expected import Expected
+from ..likelihoods.base import Likelihood
 from ..likelihoods.mixed import Stitched
-from ..processes.latent import Latent
 from ..processes.sites import Sites, stacked
 from ..processes.sparse import SparseGP
 from .classes import is_text
 from .data import Schema, Table
 from .defaults import Defaults
-from .families import FAMILIES, Family, Start, unknown
+from .families import FAMILIES, Family, Start
+from .functions import read_function
 from .scales import Scales
 
 _BY_TASK = ("W", "diagonal", "scale", "cholesky", "constant", "intercept", "slope")
@@ -32,7 +29,7 @@ _BY_TASK = ("W", "diagonal", "scale", "cholesky", "constant", "intercept", "slop
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Tasks that have the same likelihood and classes."""
+    """Tasks that have the same likelihood and number of classes, and if those are ordered, the same ones."""
 
     name: Any
     family: Family
@@ -41,11 +38,13 @@ class Group:
     start: Start
     parameters: dict[str, Hyper]
     suffix: str
-    """Tells its sites from those of another group of the same family."""
+    """Tells its sites from those of the same name in another group."""
 
     def likelihood(self, values: dict[str, Tensor], latent: list[Any], rows: Table, place: Tensor) -> Likelihood:
         """For `rows` of its tasks, where `place` is each row's task among those."""
-        each = [v[..., None, :] if name == "cutpoints" else v[..., place] for name, v in values.items()]
+        if callable(self.name):
+            return self.family.likelihood(*latent, **values)
+        each = [value if name == "cutpoints" else at_rows(value, place) for name, value in values.items()]
         options = {self.family.column: getattr(rows, self.family.column)} if self.family.column else {}
         if self.name == "ordinal":
             options["scores"] = None if is_text(self.classes or ()) else self.classes
@@ -65,8 +64,8 @@ class Responses:
         self.names, self.tasks = set(names), schema.tasks
         self.groups: list[Group] = []
         together: dict[Any, list[int]] = {}
-        for task, key in enumerate(zip(names, map(repr, schema.classes), strict=True)):
-            together.setdefault(key, []).append(task)
+        for task, (name, classes) in enumerate(zip(names, schema.classes, strict=True)):
+            together.setdefault((name, repr(classes) if name == "ordinal" else len(classes or ())), []).append(task)
         self.group, self.place = torch.zeros(2, len(names), dtype=torch.long)
         for (name, _), tasks in together.items():
             self.group[tasks], self.place[tasks] = len(self.groups), torch.arange(len(tasks))
@@ -77,27 +76,32 @@ class Responses:
             raise ValueError(f"`{name}` is no parameter of this likelihood, which has {sorted(known)}. Leave it out.")
         self.labels: list[Any] = []
         centres, spreads, doubts = [], [], []
-        for label, index, place in zip(self.tasks, self.group, self.place, strict=True):
+        for label, classes, index, place in zip(self.tasks, schema.classes, self.group, self.place, strict=True):
             group = self.groups[index]
             centres.append(centre := group.start.centre[place].reshape(-1))
             spreads.append(torch.as_tensor(group.start.sd).to(centre).expand(len(group.tasks))[place].expand_as(centre))
             doubts.append(spreads[-1] * (5 if callable(group.name) else 1))
-            own = [label] if len(centre) == 1 else group.classes or []
+            own = [label] if len(centre) == 1 else classes
             self.labels += own if len(centre) == 1 or len(names) == 1 else [f"{label}: {c}" for c in own]
         self.centre, self.sd = torch.cat(centres), torch.cat(spreads)
         self.doubt = torch.cat(doubts) if any(map(callable, names)) else None
         self.widths = torch.tensor([len(centre) for centre in centres])
 
     def _group(self, name: Any, tasks: list[int], classes: Any, rows: Table, given: Any, priors: bool) -> Group:
-        family = FAMILIES[name] if isinstance(name, str) else Family(_on_latent(name, rows.y), unknown)
+        family, parameters = (
+            (FAMILIES[name], {}) if isinstance(name, str) else read_function(name, rows, len(self.tasks), given)
+        )
         if family.column:
             most = rows.trials if family.column == "trials" else torch.inf
             if not holds(fine := (rows.y >= 0) & (rows.y <= most) & (rows.y == rows.y.round())):
                 span = "from 0 to `trials`" if family.column == "trials" else "zero or more"
                 raise ValueError(f'`y` holds {float(rows.y[~fine][0])}, but "{name}" takes whole counts, {span}.')
         start = family.start(Scales(replace(rows, task=self.place[rows.task]), len(tasks)), len(classes or ()))
-        parameters = {key: _parameter(key, given.get(key), own, priors) for key, own in start.parameters.items()}
-        suffix = f".{tasks[0]}" if any(group.name == name for group in self.groups) else ""
+        parameters |= {key: _parameter(key, given.get(key), own, priors) for key, own in start.parameters.items()}
+        if name == "ordinal":  # f is centred among the cutpoints, wherever the user put them
+            shift = parameters["cutpoints"].value.mean() - start.parameters["cutpoints"].value.mean()
+            start = replace(start, centre=start.centre + shift.detach())
+        suffix = f".{tasks[0]}" if any(group.parameters.keys() & parameters for group in self.groups) else ""
         return Group(name, family, tasks, classes, start, parameters, suffix)
 
     def across(self, kernel: Kernel | MultitaskKernel) -> tuple[Kernel | MultitaskKernel, int]:
@@ -165,18 +169,3 @@ def _parameter(name: str, given: Any, default: Hyper, priors: bool) -> Hyper:
     allowed = constraints.positive if isinstance(default.constraint, constraints.greater_than) else default.constraint
     held_noise = name == "noise" and isinstance(given, Hyper)  # it may be zero beside `known_noise`
     return hyper(given, name, constraints.nonnegative if held_noise else allowed, shape=tuple(default.shape))
-
-
-def _on_latent(likelihood: Callable[[Any], Any], y: Tensor) -> Callable[[Latent], Likelihood]:
-    """The user's likelihood as a function of latent values. It may be written for those, or for a tensor."""
-    try:
-        with pyro.poutine.block(), pyro.get_param_store().scope():
-            example = likelihood(y.new_zeros(1))
-    except NotLatent:
-        return likelihood
-    if not isinstance(example, torch.distributions.Distribution):
-        raise TypeError(f"`likelihood` must return a distribution, but returned a {type(example).__name__}.")
-    support: Any = example.support
-    if not holds(inside := support.check(y)):
-        raise ValueError(f"`y` holds {float(y[~inside][0])}, outside the likelihood's support, {support}. Recode it.")
-    return lambda f: Expected(likelihood, f)

@@ -15,6 +15,7 @@ from torch.distributions import biject_to
 from ..checks import require_count
 from ..processes.sites import TensorObservations, all_rows
 from .fitting import fit
+from .model import MultitaskGP
 from .posterior import Posterior
 from .state import copied, seeded
 
@@ -37,7 +38,8 @@ def sample(
 ) -> Posterior:
     """Samples every latent site of a `MultitaskGP`, or of any Pyro model that uses our primitives, on all rows.
 
-    It first fits the model, unless `init` is such a fit. The chains start near that fit, and what is learned
+    It first calls `fit`, whose options it takes too, unless `init` is such a fit.
+    The chains start near that fit, and what is learned
     rather than sampled stays where the fit left it: the result's `held` lists those. Where the fit was
     collapsed, NUTS moves the hyperparameters alone, and u is integrated out exactly.
     """
@@ -52,7 +54,9 @@ def sample(
         model, "origin", model
     ):
         raise ValueError("`init` must be the result of `fit` or `sample` for this same model.")
-    if args or kwargs:
+    elif isinstance(model, MultitaskGP) and (args or kwargs):
+        raise TypeError(f"With `init` and a MultitaskGP, `sample` takes no more arguments, but got {[*args, *kwargs]}.")
+    elif args or kwargs:
         init = type(init)(init.model, init.program, copied(args), copied(kwargs), init.trained)
     sites = dict(init.trained.guide_trace.iter_stochastic_nodes())
     if not sites:
