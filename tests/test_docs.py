@@ -21,12 +21,35 @@ def test_the_examples_on_a_page_run_in_order(page):
     assert "mt" in namespace
 
 
-def test_the_demo_beats_independent_gps_and_saves_its_plot(tmp_path):
-    command, environment = (
-        [sys.executable, ROOT / "tutorials/airports.py"],
-        os.environ | {"QUICK": "1", "OMP_NUM_THREADS": "1"},
-    )
-    output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True).stdout
-    apart, *together = map(float, re.findall(r"(?:GPs|SVI|NUTS) +([\d.]+)", output))
+def run(tutorial, folder):
+    """What a tutorial prints at its small size. It must also save a plot."""
+    command, environment = [sys.executable, ROOT / f"tutorials/{tutorial}.py"], {"QUICK": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (folder / f"{tutorial}.png").stat().st_size > 10_000
+    return done.stdout
+
+
+def figures(pattern, output):
+    return [float(figure) for figure in re.findall(pattern + r" +([\d.]+)", output)]
+
+
+def test_the_demo_beats_independent_gps(tmp_path):
+    apart, *together = figures("(?:GPs|SVI|NUTS)", run("airports", tmp_path))
     assert len(together) == 2 and max(together) < apart
-    assert (tmp_path / "airports.png").stat().st_size > 10_000
+
+
+def test_more_inducing_inputs_give_each_method_a_better_boundary(tmp_path):
+    scores = figures("score", run("boundaries", tmp_path))
+    assert len(scores) == 6 and all(few > many for few, many in zip(scores[:3], scores[3:], strict=True))
+
+
+def test_gps_beat_logistic_regression_on_the_flights(tmp_path):
+    output = run("delays", tmp_path)
+    linear, *gps = figures("(?:regression|GP|tasks)", output)
+    assert "273,853 flights" in output and len(gps) == 2 and max(gps) < linear
+
+
+def test_a_measurement_helps_a_count(tmp_path):
+    apart, together = figures("(?:Apart|Together)", run("mixed", tmp_path))
+    assert together < apart

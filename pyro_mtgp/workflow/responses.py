@@ -84,7 +84,9 @@ class Responses:
             own = [label] if len(centre) == 1 else classes
             self.labels += own if len(centre) == 1 or len(names) == 1 else [f"{label}: {c}" for c in own]
         self.centre, self.sd = torch.cat(centres), torch.cat(spreads)
-        self.doubt = torch.cat(doubts) if any(map(callable, names)) else None
+        # Through a link, a task's average is only roughly that of its f, and the gap would bias what it borrows.
+        rough = any(map(callable, names)) or (len(names) > 1 and self.names != {"gaussian"})
+        self.doubt = torch.cat(doubts) if rough else None
         self.widths = torch.tensor([len(centre) for centre in centres])
 
     def _group(self, name: Any, tasks: list[int], classes: Any, rows: Table, given: Any, priors: bool) -> Group:
