@@ -234,3 +234,27 @@ def test_vectorised_particles_count_the_data_once(likelihood, nesting):
     one = pyro.infer.Trace_ELBO().loss(model, guide)
     many = pyro.infer.Trace_ELBO(num_particles=3, vectorize_particles=True, max_plate_nesting=nesting)
     assert abs(many.loss(model, guide) - one) < 15  # the entropy of θ is sampled
+
+
+def test_wide_columns_with_different_labels_keep_their_own():
+    k, order = np.digitize(x[:30], [-1, 1]), ["low", "mid", "high"]
+    ordered = [pd.Categorical.from_codes(k, labels, ordered=True) for labels in (order, order[::-1])]
+    for columns, want in [
+        ([k, 5 * k], [[0, 1, 2], [0, 5, 10]]),
+        ([k, k % 2], [[0, 1, 2]] * 2),
+        (ordered, [order, order[::-1]]),
+    ]:
+        y = pd.DataFrame(dict(zip("ab", columns, strict=True)))
+        assert mt.MultitaskGP(x[:30], y, likelihood="ordinal").schema.classes == want
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_task_with_hardly_any_rows_stays_uncertain(rows):
+    y = np.sin(2 * x[:60]) + 0.1 * rng.normal(size=60)
+    posterior = fit(x[:60], y, ["b"] * rows + ["a"] * (60 - rows), tasks=["a", "b"], kernel=mt.Matern52())
+    assert posterior.predict([-3.0, 0.0, 3.0], "b").stddev.max() > 0.8 * y.std()
+
+
+def test_a_missing_task_in_a_list_is_refused():
+    with pytest.raises(ValueError, match="`task` is missing in some rows"):
+        mt.MultitaskGP([0, 1, 2], [0, 1, 2], ["a", "b", np.nan])

@@ -227,3 +227,8 @@ def test_a_latent_value_scaled_by_zero_has_finite_gradients(name):
     weight = torch.tensor([0.0, 1.0, 0.0, 2.0], dtype=torch.float64, requires_grad=True)
     log_prob = CASES[name][0](weight * latent(MEAN, VARIANCE)).log_prob(torch.ones(4))
     assert torch.autograd.grad(log_prob.sum(), weight)[0].abs().max() < 1e3
+
+
+@pytest.mark.parametrize("name", ["poisson", "negative binomial"])
+def test_draws_of_a_very_uncertain_count_do_not_overflow(name):
+    assert CASES[name][0](latent(MEAN, 1e4 * VARIANCE)).sample((500,)).min() >= 0

@@ -24,4 +24,4 @@ def quantile(
             break
         y = torch.where(high.isinf(), low + step, torch.where(low.isinf(), high - step, middle))
         y, step = y.ceil().where(whole, y), 2 * step
-    return high
+    return high + 0.0  # not -0.0

@@ -15,6 +15,9 @@ from ..checks import By, as_positive, as_tensor, holds, require_rows
 from ..processes.latent import Latent
 from .base import Likelihood, require_latent, shape_of
 
+_LOG_MOST = 36.0
+"""Draws stop at about this log mean, since torch counts them in 64-bit integers."""
+
 
 def _incomplete_beta(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     from scipy.special import betainc  # torch has none, and SciPy is slow to import
@@ -48,7 +51,7 @@ class Poisson(_Counts):
         super().__init__(f, shape_of(f.mean, self.offset))
 
     def given(self, f: Tensor) -> Any:
-        return dist.Poisson((f + self.offset).exp(), validate_args=False)
+        return dist.Poisson((f + self.offset).clamp(max=_LOG_MOST).exp(), validate_args=False)
 
     def expected_log_prob(self, y: Tensor) -> Tensor:
         return y * (self.f.mean + self.offset) - self.mean - (y + 1).lgamma()
@@ -84,7 +87,8 @@ class NegativeBinomial(Poisson):
         self._batch_shape = shape_of(f.mean, self._shift)
 
     def given(self, f: Tensor) -> Any:
-        return dist.NegativeBinomial(self.concentration, logits=f + self._shift, validate_args=False)
+        odds = (f + self.offset).clamp(max=_LOG_MOST) - self.concentration.log()
+        return dist.NegativeBinomial(self.concentration, logits=odds, validate_args=False)
 
     def _log_ways(self, y: Tensor) -> Tensor:
         return (y + self.concentration).lgamma() - self.concentration.lgamma() - (y + 1).lgamma()

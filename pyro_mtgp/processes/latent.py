@@ -138,6 +138,14 @@ class Latent:
     def __rsub__(self, other: Any) -> "Latent":
         return -self + other
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"Latent values have no `{name}`, since they are a distribution and not a tensor. Pass them to a "
+                "likelihood, or transform them inside one, as in Expected(lambda f: dist.Poisson(f.exp()), f)."
+            )
+
     def __repr__(self) -> str:
         return f"Latent(mean={self.mean}, variance={self.variance})"
 

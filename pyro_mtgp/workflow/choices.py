@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from .classes import category_order, find_classes, read_cells
@@ -41,9 +42,22 @@ def _classes(y: Any, task: torch.Tensor, labels: list[Any], kinds: list[Any], po
         given = declared.get(labels[t]) if by_task else declared
         return find_classes(own, kinds[t], category_order(y, t) if given is None and kinds[t] == "ordered" else given)
 
-    if pooled and not by_task:
+    def find_own(t: int) -> list[Any]:
+        try:
+            return find(t, cells[task.numpy() == t])
+        except ValueError as error:
+            raise ValueError(f"In task {labels[t]!r}: {error} `classes` may be a dict by task.") from None
+
+    if pooled and not by_task and (declared is not None or cells.ndim == 1 or _one_scale(y, cells)):
         return [find(0, cells)] * len(labels)
-    return [find(t, cells[task.numpy() == t]) if kind else None for t, kind in enumerate(kinds)]
+    return [find_own(t) if kind else None for t, kind in enumerate(kinds)]
+
+
+def _one_scale(y: Any, cells: np.ndarray) -> bool:
+    """Whether the columns of a wide `y` have the same labels: one has them all, and no two disagree on their order."""
+    seen = [set(column[~pd.isna(column)].tolist()) for column in cells.T]
+    orders = [category_order(y, t) for t in range(len(seen))]
+    return all(order == orders[0] for order in orders) and (orders[0] is not None or set.union(*seen) in seen)
 
 
 def read_responses(

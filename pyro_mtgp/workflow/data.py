@@ -116,7 +116,7 @@ def _labels(task: Any, rows: int) -> np.ndarray:
         raise ValueError(
             f"`task` has shape {labels.shape}, but `X` has {rows} rows. Pass a vector with a task for each."
         )
-    if np.any(pd.isna(labels)):
+    if np.any(pd.isna(np.array(task, dtype=object) if isinstance(task, list | tuple) else labels)):
         raise ValueError("`task` is missing in some rows. Give each row a task, or drop those rows.")
     if labels.dtype.kind == "f":
         if not (np.isfinite(labels) & (labels == labels.round())).all():

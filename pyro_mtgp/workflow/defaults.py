@@ -20,7 +20,7 @@ from ..processes.means import ConstantMean, LinearMean, Mean, as_mean
 from .scales import Scales
 
 
-def weak(centre: Tensor, spread: float, floor: float = 0.0) -> Hyper:
+def weak(centre: Tensor, spread: Tensor | float, floor: float = 0.0) -> Hyper:
     """A value above `floor`, by a gap within a factor exp(±2 spread) of `centre`'s, with 95% prior probability."""
     return Hyper(centre, above(floor), WeakPrior(centre, spread, positive=True, floor=floor))
 
@@ -32,7 +32,7 @@ class Defaults:
     sd: Tensor
     """The likely spread of f in each of the kernel's tasks, (T,)."""
 
-    def positive(self, centre: Tensor, spread: float) -> Hyper:
+    def positive(self, centre: Tensor, spread: Tensor | float) -> Hyper:
         return weak(centre, spread) if self.priors else Hyper(centre, above(0.0))
 
     def real(self, start: Tensor, centre: Tensor, unit: Tensor) -> Hyper:
@@ -127,9 +127,11 @@ class Defaults:
         W = 0.9 * loadings[:, columns % T] / (1 + columns // T) + 0.05 * kernel.hypers["W"].value * (
             not kernel.hypers["W"].given
         )
+        # A task with few rows leaves its W near zero, so its diagonal has to keep the variance that it may have.
+        unseen = (1 - self.scales.counts / 10).clamp(min=0) if self.scales.num_tasks == T else torch.zeros_like(sd)
         return {
             "W": self.real(sd[:, None] * W, sd.new_zeros(()), sd[:, None]),
-            "diagonal": self.positive(0.1 * sd.square(), 2.0),
+            "diagonal": self.positive((0.1 + 0.9 * unseen) * sd.square(), 2.0 - 1.5 * unseen),
         }
 
     def mean(self, mean: Any, centre: Tensor, doubt: Tensor | None = None) -> Mean | None:

@@ -70,7 +70,10 @@ class Prediction:
     @cached_property
     def variance(self) -> Tensor:
         """It includes the spread between posterior draws."""
-        return self._average(lambda part: self._shaped(part.variance) + (self._shaped(part.mean) - self.mean).square())
+        if len(self._parts) == 1:
+            return self._shaped(self._average(lambda part: part.variance)).clone()
+        total = self._average(lambda part: self._shaped(part.variance) + (self._shaped(part.mean) - self.mean).square())
+        return total.masked_fill(self.mean.isinf(), math.inf)
 
     @property
     def stddev(self) -> Tensor:
@@ -151,7 +154,8 @@ class Prediction:
         """The lower and upper ends of the central interval that holds `level` of the probability."""
         if not 0 < level < 1:
             raise ValueError(f"`level` must lie between 0 and 1, such as 0.9, but is {level!r}.")
-        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+        first, last = self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+        return first.minimum(last), first.maximum(last)  # ordered labels may count down
 
     def sample(self, count: int = 1) -> Tensor:
         """Draws that are joint across rows and tasks, (count, *shape). They use torch's random state."""
