@@ -109,21 +109,20 @@ def orthant(mean: Tensor, root: Tensor, count: int) -> Tensor:
 
     Each element is drawn given that it is positive, which leaves a smooth integrand in one dimension fewer.
     """
-    n = mean.shape[-1]
-    scales = root.diagonal(dim1=-2, dim2=-1)
-    mean, root = mean / scales, root / scales[..., None]
+    # In units of -√2, twice the normal cdf is erfc, whose inverse torch finds several times sooner than ndtri.
+    n, scales = mean.shape[-1], root.diagonal(dim1=-2, dim2=-1)
+    mean, root = mean / scales * -math.sqrt(0.5), root / scales[..., None]
     if n == 1:
-        return torch.special.ndtr(mean[..., 0])
+        return mean[..., 0].erfc() / 2
     points, weights = gaussian_points(n - 1, count, mean)
     uniform, size, found = torch.special.ndtr(points).T, max(1, 2**16 // len(points)), []
     for m, R in zip(mean.flatten(0, -2).split(size), root.flatten(0, -3).split(size), strict=True):
-        m, R, drawn = m[..., None].unbind(1), R[..., None].unbind(1), []
-        probability = chance = torch.special.ndtr(m[0])
-        for i in range(1, n):
-            drawn.append(torch.special.ndtri((uniform[i - 1] * chance).clamp(1e-100, 1 - 1e-16)))
-            margin = m[i]
-            for weight, x in zip(R[i].unbind(1), drawn, strict=False):
-                margin = torch.addcmul(margin, weight, x, value=-1)
-            probability = probability * (chance := torch.special.ndtr(margin))
-        found.append(probability @ weights)
-    return torch.cat(found).view(mean.shape[:-1])
+        margins, drawn = m[..., None].unbind(1), []
+        product = chance = margins[0].erfc()
+        for margin, loadings, u in zip(margins[1:], R[..., None].unbind(1)[1:], uniform, strict=True):
+            drawn.append(torch.addcmul(u.new_ones(()), u, chance, value=-1).clamp(-1 + 1e-15, 1 - 1e-15).erfinv())
+            for loading, x in zip(loadings.unbind(1), drawn, strict=False):
+                margin = torch.addcmul(margin, loading, x, value=-1)
+            product = product * (chance := margin.clamp(-8, 8).erfc())  # further out, the gradient underflows slowly
+        found.append(product @ weights)
+    return torch.cat(found).view(mean.shape[:-1]) / 2**n
