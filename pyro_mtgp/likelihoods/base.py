@@ -25,6 +25,8 @@ class Likelihood(dist.TorchDistribution):
     support: Any = constraints.real
     opaque = False
     """Whether it calls a function of the user's, which may read parameters and has no known `cdf`."""
+    resolution = 0.0
+    """The gain in `log_prob` a row that is too small beside its error of integration to be worth optimising."""
 
     def __init__(self, f: Any, batch_shape: torch.Size, event_shape: tuple[int, ...] = ()) -> None:
         self.f = f

@@ -19,6 +19,7 @@ class Stitched(Likelihood):
     def __init__(self, parts: Sequence[tuple[Tensor, Likelihood]]) -> None:
         self.rows, self.parts = [rows for rows, _ in parts], [part for _, part in parts]
         self._order, self.opaque = torch.cat(self.rows).argsort(), any(part.opaque for part in self.parts)
+        self.resolution = min(part.resolution for part in self.parts)
         lead = torch.broadcast_shapes(*(part.batch_shape[:-1] for part in self.parts))
         dist.TorchDistribution.__init__(self, lead + self._order.shape, validate_args=False)
 

@@ -20,6 +20,8 @@ ORTHANT_POINTS = 128
 
 
 class _Unordered(Classes):
+    resolution = 3e-4
+
     def __init__(self, f: LatentMatrix, *parameters: Tensor) -> None:
         require_latent(f, kind=LatentMatrix)
         self.count = f.shape[-1]

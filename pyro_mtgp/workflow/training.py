@@ -61,7 +61,10 @@ def train(
             marginals = [site["fn"] for site in observed if isinstance(site["fn"], Marginal)]
             if restarts and marginals and sum(m.cost for m in marginals) < RESTART_BUDGET:
                 _best_start(loss, marginals, min(steps, 20), report)
-            value, converged = quasi_newton(loss, steps, report, tolerance)
+            resolution = min(
+                (site["fn"].resolution for site in observed if hasattr(site["fn"], "resolution")), default=0.0
+            )
+            value, converged = quasi_newton(loss, steps, report, max(tolerance, resolution))
         else:
             value, converged = stochastic(loss, steps, report)
         if math.isinf(value):
