@@ -35,7 +35,7 @@ seen.loc[hidden, "JFK"] = np.nan
 # %%
 model = mt.MultitaskGP(time, seen, kernel=mt.ICM(mt.Matern52(), num_tasks=3, rank=1), inducing=40)
 by_svi = mt.fit(model)
-by_nuts = mt.sample(model, init=by_svi, chains=2, warmup=10 if QUICK else 300, draws=10 if QUICK else 500)
+by_nuts = mt.sample(model, init=by_svi, chains=2, warmup=10 if QUICK else 250, draws=10 if QUICK else 350)
 print(by_nuts.summary().round(2), "\n")
 print(pd.DataFrame(by_nuts.task_correlation(), by_nuts.tasks, by_nuts.tasks).round(3), "\n")
 
