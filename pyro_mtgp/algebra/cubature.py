@@ -97,11 +97,11 @@ def expected_log_sum_exp(mean: Tensor, root: Tensor, count: int) -> Tensor:
     return _ExpectedLogSumExp.apply(mean, root, count)
 
 
-def log_expected_softmax(mean: Tensor, root: Tensor, count: int) -> Tensor:
-    """log E[softmax(f)], (..., C), for the same f."""
+def expected_softmax(mean: Tensor, root: Tensor, count: int) -> Tensor:
+    """E[softmax(f)], (..., C), for the same f."""
     _, weights = gaussian_points(root.shape[-1], count, mean)
     odds = (f.clamp(min=-600.0).exp() for f, _ in _softmax_blocks(mean, root, count))
-    return torch.cat([(x / x.sum(1, keepdim=True)) @ weights for x in odds]).log().view(mean.shape)
+    return torch.cat([(x / x.sum(1, keepdim=True)) @ weights for x in odds]).view(mean.shape)
 
 
 def orthant(mean: Tensor, root: Tensor, count: int) -> Tensor:

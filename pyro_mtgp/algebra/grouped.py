@@ -58,6 +58,11 @@ def add_grouped_gram(total: Tensor, A: Tensor, weight: Tensor, group: Tensor) ->
     return total
 
 
+def grouped_dot(A: Tensor, weights: Tensor, group: Tensor) -> Tensor:
+    """Aᵢ · weights[groupᵢ], (N,). One row of weights serves every group."""
+    return A @ weights[0] if len(weights) == 1 else row_dot(A, weights[group])
+
+
 def grouped_sum(A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
     """Σ weightᵢ Aᵢ over the rows of each of `count` groups, (count, n)."""
     return weight[None] @ A if count == 1 else A.new_zeros(count, A.shape[1]).index_add(0, group, A * weight[:, None])
@@ -68,7 +73,7 @@ class _Moments(torch.autograd.Function):
     def forward(ctx: Any, A: Tensor, weights: Tensor, P: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:
         AP = grouped_product(A, P, group)
         ctx.save_for_backward(A, weights, P, group, AP)
-        return A @ weights[0] if len(P) == 1 else row_dot(A, weights[group]), row_dot(AP, A)
+        return grouped_dot(A, weights, group), row_dot(AP, A)
 
     @staticmethod
     def backward(ctx: Any, linear: Tensor, quadratic: Tensor) -> tuple[Tensor | None, ...]:

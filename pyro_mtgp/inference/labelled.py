@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from ..algebra.grouped import add_grouped_gram, grouped_sum, joined, moments
+from ..algebra.grouped import add_grouped_gram, grouped_dot, grouped_sum, joined, moments
 from ..kernels.tasks import Term
 from ..processes.conditional import Conditional
 from ..processes.latent import Latent
@@ -51,17 +50,9 @@ class Labelled:
 
     def mean(self, q: Optimal) -> Tensor:
         """Of each row's h."""
-        weights = self._weights(q)
-        return (
-            self.features @ weights[0] if len(weights) == 1 else torch.linalg.vecdot(self.features, weights[self.task])
-        )
+        return grouped_dot(self.features, self._weights(q), self.task)
 
     def moments(self, q: Optimal) -> tuple[Tensor, Tensor]:
         """The mean and variance of each row's h."""
         mean, variance = moments(self.features, self._weights(q), q.by_task(), self.task)
         return mean, variance.clamp(min=0)
-
-
-def root(q: Optimal) -> Tensor:
-    """R, (JM, JM), with RᵀR the covariance of v."""
-    return q.colour(torch.eye(len(q.loc)).to(q.loc))

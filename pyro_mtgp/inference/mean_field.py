@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..algebra.links import log_ndtr_and_slope
-from .labelled import Labelled, root
+from ..processes.conditional import dense_root
+from .labelled import Labelled
 
 MAX_STEPS = 100
 
@@ -90,4 +91,5 @@ class MeanField:
         regression = _Regression.on(rows)
         residual, variance = regression.moments(self.z)
         q, wider = rows.given(regression.gram, residual), rows.given(rows.gram(1 + variance), residual)
-        return q.loc, torch.linalg.solve(root(wider).T, root(q).T @ root(q))
+        root = dense_root(q)
+        return q.loc, torch.linalg.solve(dense_root(wider).T, root.T @ root)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..algebra.links import log_ndtr_and_slope
-from .labelled import Labelled, root
+from ..processes.conditional import dense_root
+from .labelled import Labelled
 
 MAX_SWEEPS = 200
 
@@ -69,4 +70,4 @@ class ExpectationPropagation:
         """The mean of v, and R with RᵀR its covariance."""
         assert self.sites is not None
         q = rows.given(rows.gram(self.sites[0]), self.sites[1])
-        return q.loc, root(q)
+        return q.loc, dense_root(q)

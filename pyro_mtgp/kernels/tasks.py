@@ -74,6 +74,11 @@ class Term:
         return torch.addcmul(self.W**power @ shared, self.own[:, None] ** power, own)
 
 
+def all_loadings(terms: Sequence[Term]) -> Tensor:
+    """Those of every term's latent functions, side by side, (T, J)."""
+    return torch.cat([term.loadings for term in terms], 1)
+
+
 class MultitaskKernel(Parameterised):
     """A covariance function of inputs and tasks. These add to one another, and multiply by input kernels."""
 

@@ -13,6 +13,10 @@ from ..processes.latent import Latent
 from .base import Likelihood, require_latent, shape_of
 
 
+def log_normal(gap: Tensor, variance: Tensor) -> Tensor:
+    return -0.5 * (gap.square() / variance + variance.log() + LOG_2PI)
+
+
 class Gaussian(Likelihood):
     """y = f + noise, where the noise `variance` is one number, one for each task or one for each row.
 
@@ -31,7 +35,7 @@ class Gaussian(Likelihood):
         return -0.5 * (((y - self.f.mean).square() + self.f.variance) / self.noise + (self.noise.log() + LOG_2PI))
 
     def log_predictive(self, y: Tensor) -> Tensor:
-        return -0.5 * ((y - self.mean).square() / self.variance + self.variance.log() + LOG_2PI)
+        return log_normal(y - self.mean, self.variance)
 
     @property
     def mean(self) -> Tensor:

@@ -13,10 +13,7 @@ from ..checks import By, as_positive
 from ..processes.latent import Latent
 from ..processes.matrix import LatentMatrix, stack
 from .base import Likelihood, require_latent, shape_of
-
-
-def _log_normal(gap: Tensor, variance: Tensor) -> Tensor:
-    return -0.5 * (gap.square() / variance + variance.log() + LOG_2PI)
+from .gaussian import log_normal
 
 
 class StudentT(Likelihood):
@@ -49,7 +46,7 @@ class StudentT(Likelihood):
 
     def log_predictive(self, y: Tensor) -> Tensor:
         (gap,) = self._full(y - self.f.mean)
-        return log_integral(lambda s: self._log_density(s) + _log_normal(gap, self._variance_at(s)), gap)
+        return log_integral(lambda s: self._log_density(s) + log_normal(gap, self._variance_at(s)), gap)
 
     def cdf(self, y: Tensor) -> Tensor:
         (gap,), reach = self._full(y - self.f.mean), 32 / self.df + 8 / self.df.sqrt()
@@ -104,7 +101,7 @@ class Heteroscedastic(Likelihood):
     def log_predictive(self, y: Tensor) -> Tensor:
         def given(g: Tensor) -> Tensor:
             mean, variance = self._moments_at(g)
-            return _log_normal(y - mean, variance)
+            return log_normal(y - mean, variance)
 
         return log_expectation(given, *self._full(self._g, self._g_variance, y)[:2])
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.nn.functional import one_hot, pad
 
-from ..algebra.cubature import expected_log_sum_exp, log_expected_softmax, orthant, root_of
+from ..algebra.cubature import expected_log_sum_exp, expected_softmax, orthant, root_of
 from ..algebra.links import expected_log_sigmoid
 from ..checks import as_tensor, holds, require_rows
 from ..processes.matrix import LatentMatrix
@@ -67,7 +67,7 @@ class Softmax(_Unordered):
 
     @property
     def probabilities(self) -> Tensor:
-        return log_expected_softmax(*self._relative(), SOFTMAX_POINTS).exp().expand(*self.batch_shape, -1)
+        return expected_softmax(*self._relative(), SOFTMAX_POINTS).expand(*self.batch_shape, -1)
 
 
 class RobustMax(_Unordered):

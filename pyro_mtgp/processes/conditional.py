@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..algebra.grouped import joined, moments, row_dot
 from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener
-from ..kernels.tasks import Term
+from ..kernels.tasks import Term, all_loadings
 from .function import blocks
 from .prior import Prior, pick, total
 
@@ -77,6 +77,11 @@ class Belief(Protocol):
 
     def spread(self, features: Sequence[Tensor], loadings: Tensor) -> Tensor:
         """The covariance, (N, C, C), of `loadings`, (N, C, J), times each latent function's `features` · v."""
+
+
+def dense_root(q: Belief) -> Tensor:
+    """Rᵀ, (JM, JM)."""
+    return q.colour(torch.eye(len(q.loc)).to(q.loc))
 
 
 def coloured(q: Belief, design: Tensor) -> Tensor:
@@ -161,7 +166,7 @@ class Conditional:
     def across(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """For C tasks at each input, (N, C): the means, (..., NC), and each row's covariance, flat, (NCC,)."""
         terms, v = self.prior.terms, self.split(self.v)
-        loadings = torch.cat([t.loadings for t in terms], 1)
+        loadings = all_loadings(terms)
 
         def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
             pairs, W = list(zip(terms, self.features(X), strict=True)), loadings[task]

@@ -12,8 +12,8 @@ from ..checks import as_inputs
 from ..kernels.base import Kernel
 from ..kernels.constraints import Scaled
 from ..kernels.hyper import Hyper, hyper
-from ..kernels.tasks import MultitaskKernel
-from .conditional import Conditional
+from ..kernels.tasks import MultitaskKernel, all_loadings
+from .conditional import Conditional, dense_root
 from .function import LatentFunction
 from .prior import Prior, Process
 
@@ -85,7 +85,7 @@ class InducedFunction(LatentFunction):
     @property
     def loadings(self) -> Tensor:
         """(T, J)."""
-        return torch.cat([term.loadings for term in self.single().prior.terms], 1)
+        return all_loadings(self.single().prior.terms)
 
     @property
     def u(self) -> Tensor:
@@ -104,5 +104,4 @@ class InducedFunction(LatentFunction):
         conditional = self.conditional()
         if conditional.q is None:
             raise ValueError("u was sampled, so it has no L. Run the GP under its guide, with gp.posterior(guide).")
-        eye = torch.eye(len(conditional.v)).to(conditional.v)
-        return lower_root(conditional.unwhiten(conditional.q.colour(eye)).flatten(1))
+        return lower_root(conditional.unwhiten(dense_root(conditional.q)).flatten(1))

@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from ..algebra.linalg import lower_root, whitener
 from ..kernels.base import Kernel
 from ..kernels.tasks import MultitaskKernel
-from .conditional import Conditional, factorise
+from .conditional import Conditional, dense_root, factorise
 from .induced import JITTER, InducedFunction, InducedProcess, require_factor_fits
 from .optimal import Optimal
 from .sites import by_particle, plate_shape, sample_with_guide, users_plates
@@ -98,7 +98,7 @@ class SparseGP(InducedProcess):
                 self.sites.assign(f"{self.name}.{path}", values[path], h.constraint)
         name, blocks, factor = self._form(coupled)
         if blocks == 1:
-            root = q.colour(torch.eye(len(q.loc)).to(q.loc))[None]
+            root = dense_root(q)[None]
         else:
             root = whitener(q.block_precisions(), "the precision of u", "The noise is too small.")
         self.sites.assign(f"{name}.m", q.loc.reshape(blocks, -1), constraints.real)

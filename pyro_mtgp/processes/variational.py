@@ -13,7 +13,7 @@ from ..algebra.grouped import moments
 from ..algebra.linalg import half_log_det, outer, solve_lower
 from ..algebra.natural import standard_kl
 from ..algebra.quadrature import LOG_2PI
-from ..kernels.tasks import Term
+from ..kernels.tasks import Term, all_loadings
 from .conditional import Excess, prior_diagonal
 
 
@@ -160,7 +160,7 @@ class WhitenedNormal(_Cancelling, dist.TorchDistribution):
             return _block_excess(excess.split(sizes) if len(sizes) > 1 else (excess,), terms)
         if len(terms[0].W) * len(terms) ** 2 > sum(sizes) ** 2:  # far more tasks than latent functions
             slots = [q for q, size in enumerate(sizes) for _ in range(size)]
-            return [Excess(slots, outer(self.L, -1.0, lower=True), torch.cat([t.loadings for t in terms], 1))]
+            return [Excess(slots, outer(self.L, -1.0, lower=True), all_loadings(terms))]
         M, rows = len(self.loc) // sum(sizes), self.L.reshape(sum(sizes), -1)
         mixed = [t.mix(rows[end - t.size : end]) for t, end in zip(terms, accumulate(sizes), strict=True)]
         roots = torch.stack(mixed, 1).reshape(-1, len(terms) * M, len(self.loc))

@@ -48,7 +48,7 @@ def read_function(
             )
         # With an identity link, y fits best with f at y itself.
         y, step = rows.y, 0.1 * (rows.y - rows.y.mean()).abs().mean()
-        itself = len(y) > 0 and all(fit_at(y) > fit_at(other) for other in (0 * y, y - step, y + step))
+        itself = len(y) > 0 and holds(fit_at(y) > torch.stack([fit_at(other) for other in (0 * y, y - step, y + step)]))
     return users_family(likelihood, itself), parameters
 
 
