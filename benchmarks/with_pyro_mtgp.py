@@ -1,8 +1,13 @@
-"""pyro_mtgp on the workloads, through Pyro's stock SVI: python with_pyro_mtgp.py WORK..."""
+"""pyro_mtgp on the workloads, through Pyro's stock SVI: python with_pyro_mtgp.py WORK...
+
+Or on one of the posteriors, through `sample`: python with_pyro_mtgp.py WORK SEED [COORDINATES]
+"""
 
 import sys
+import time
 
 import pyro
+import pyro.distributions as dist
 import torch
 import workloads
 from pyro.distributions import constraints
@@ -43,7 +48,33 @@ def marginal(name, w):
     return lambda: pyro.sample("y", gp.marginal(X, task, noise=noise(w.T) if w.grid else noise()), obs=y)
 
 
+def free_form(name, seed, **options):
+    """All of `sample`, with its defaults."""
+    w, wide = workloads.POSTERIORS[name](), dist.LogNormal(0.0, 1.0)
+    X, y, start = torch.tensor(w.X), torch.tensor(w.y), time.perf_counter()
+    if w.likelihood == "gaussian":
+        inputs = mt.SquaredExponential(wide.expand([w.D]), mt.fixed(1.0))
+        gp = mt.CollapsedGP("f", mt.ICM(inputs, 3, 2, W=dist.Normal(0.0, 1.0), diagonal=wide), mt.fixed(w.Z))
+    else:
+        gp = mt.SparseGP("f", mt.SquaredExponential(wide.expand([w.D]), wide), mt.fixed(w.Z))
+
+    def model():
+        if w.likelihood == "gaussian":
+            noise = pyro.sample("noise", wide.expand([3]).to_event())
+            return pyro.sample("y", gp.marginal(X, w.task, noise=noise), obs=y)
+        f = gp()
+        with pyro.plate("data", w.N):
+            pyro.sample("y", {"probit": mt.Probit, "poisson": mt.Poisson}[w.likelihood](f(X)), obs=y)
+
+    posterior = mt.sample(model, seed=seed, progress=False, **options)
+    seconds, gradients = time.perf_counter() - start, posterior.run.statistics["n_steps"].sum()
+    theta = {site.rpartition(".")[2]: x.double().numpy() for site, x in posterior.draws.items() if site != "f.u"}
+    workloads.report_draws("pyro_mtgp", name, seconds, posterior.diverged.sum(), gradients, **theta)
+
+
 if __name__ == "__main__":
+    if sys.argv[1:2] and sys.argv[1] in workloads.POSTERIORS:
+        sys.exit(free_form(sys.argv[1], int(sys.argv[2]), coordinates=(sys.argv[3:] or ["auto"])[0]))
     for name in sys.argv[1:] or workloads.STEPS:
         w = workloads.synthetic(name)
         optimisers = {"pyro_mtgp": mt.NaturalGradient()}

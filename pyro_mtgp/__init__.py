@@ -2,6 +2,8 @@
 
 from .inference.guides import AutoSVGP
 from .inference.natural import NaturalGradient
+from .inference.nuts import NUTS
+from .inference.recentre import Recentre
 from .kernels.base import Kernel
 from .kernels.inputs import Linear, Matern12, Matern32, Matern52, Periodic, SquaredExponential
 from .kernels.priors import LKJCholesky
@@ -28,6 +30,7 @@ __all__ = [
     "GP",
     "ICM",
     "LMC",
+    "NUTS",
     "AutoSVGP",
     "Binomial",
     "CollapsedGP",
@@ -53,6 +56,7 @@ __all__ = [
     "Posterior",
     "Prediction",
     "Probit",
+    "Recentre",
     "RobustMax",
     "Softmax",
     "SparseGP",

@@ -1,6 +1,5 @@
 """Arguments as users give them, turned into tensors or refused with the argument's name."""
 
-import math
 from numbers import Integral
 from typing import Any, Literal
 
@@ -30,12 +29,16 @@ def holds(condition: Tensor) -> bool:
     return torch.jit.is_tracing() or bool(condition.all())
 
 
+class NotFinite(ValueError):
+    """In a sampler's own proposal, this is a divergence."""
+
+
 def require_finite(value: Tensor, name: str, remedy: str = "Drop those rows or fill them in.") -> None:
-    if torch.jit.is_tracing() or math.isfinite(value.detach().sum()):
+    if torch.jit.is_tracing() or value.detach().sum().isfinite():
         return
     if not holds(finite := value.isfinite()):
         first = (~finite).nonzero()[0].tolist()
-        raise ValueError(f"`{name}` holds NaN or infinity, first at index {first}. {remedy}")
+        raise NotFinite(f"`{name}` holds NaN or infinity, first at index {first}. {remedy}")
 
 
 def require_count(value: Any, name: str, least: int = 1) -> int:

@@ -113,7 +113,7 @@ def test_a_multiclass_task_beside_a_heteroscedastic_one_in_minibatches():
     y = pl.DataFrame({"kind": np.array(["x", "y", "z"])[np.digitize(x, [-1, 1])], "level": x + rng.normal(size=2 * N)})
     posterior = fit(x, y, likelihood=["softmax", "heteroscedastic"], inducing=5, batch_size=200)
     assert posterior.predict([-2.0, 0.0, 2.0], "kind").label.tolist() == ["x", "y", "z"]
-    assert "f.kernel.W[kind: y, 0]" in posterior.summary().index
+    assert "f.correlation[kind: y, level]" in posterior.summary().index
     p = posterior.predict([-2.0, 2.0])
     assert p.sample(4).shape == (4, 2, 2) and p.median[:, 0].tolist() == [0, 2]
     assert posterior.draw_functions(2)([0.0], "kind").shape == (2, 1, 3)

@@ -47,15 +47,32 @@ def grouped_product(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
     return product
 
 
-def add_grouped_gram(total: Tensor, A: Tensor, weight: Tensor, group: Tensor) -> Tensor:
-    """Adds weightᵢ AᵢᵀAᵢ to total[groupᵢ], (G, n, n), in place."""
-    weighted = A * weight[:, None]
-    if len(total) == 1:
+def _gram(A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
+    total, weighted = A.new_zeros(count, A.shape[1], A.shape[1]), A * weight[:, None]
+    if count == 1:
         add_symmetric_product(total[0], A, weighted)
         return total
     for g, rows in members(group):
         add_symmetric_product(total[g], A.index_select(0, rows), weighted.index_select(0, rows))
     return total
+
+
+class _Gram(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
+        ctx.save_for_backward(A, weight, group)
+        return _gram(A, weight, group, count)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        A, weight, group = ctx.saved_tensors
+        pull = grouped_product(A, grad + grad.mT, group)
+        return pull * weight[:, None], row_dot(pull, A) / 2 if ctx.needs_input_grad[1] else None, None, None
+
+
+def grouped_gram(A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
+    """Σ weightᵢ AᵢᵀAᵢ over the rows of each of `count` groups, (count, n, n)."""
+    return _Gram.apply(A, weight, group, count)
 
 
 def grouped_dot(A: Tensor, weights: Tensor, group: Tensor) -> Tensor:
@@ -86,7 +103,7 @@ class _Moments(torch.autograd.Function):
                 linear[:, None], weights if len(P) == 1 else weights[group]
             )
         if ctx.needs_input_grad[2]:
-            grad_P = add_grouped_gram(P.new_zeros(P.shape), A, quadratic, group)
+            grad_P = grouped_gram(A, quadratic, group, len(P))
         return grad_A, grouped_sum(A, linear, group, len(P)), grad_P, None
 
 

@@ -119,6 +119,7 @@ def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
 class _Whitener(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, K: Tensor, what: str, cause: str, jitter: float) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.share = jitter / max(1, K.shape[-1])
         inverse, failed = try_whitener(add_diagonal(K, ctx.share * K.trace() + 1e-100) if jitter else K)
         if failed.any():
@@ -127,7 +128,9 @@ class _Whitener(torch.autograd.Function):
         return inverse
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
         (inverse,) = ctx.saved_tensors
         upper = lower_product(inverse, grad.mT)
         middle = (upper.triu() + upper.triu(1).mT).mul_(-0.5)
@@ -143,6 +146,24 @@ def whitener(K: Tensor, what: str, cause: str, jitter: float = 0.0) -> Tensor:
     `jitter` times the mean of a single matrix's diagonal is first added to that diagonal.
     """
     return _Whitener.apply(K, what, cause, jitter)
+
+
+class _LogNormaliser(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, P: Tensor, b: Tensor, W: Tensor, white: Tensor) -> Tensor:
+        ctx.save_for_backward(W, white)
+        return half_log_det(W) + 0.5 * white.square().sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        W, white = ctx.saved_tensors
+        mean = white[..., None, :] @ W
+        return (lower_product(W, W, True) + mean.mT * mean) * (-0.5 * grad), grad * mean[..., 0, :], None, None
+
+
+def log_normaliser(P: Tensor, b: Tensor, W: Tensor, white: Tensor) -> Tensor:
+    """½ bᵀP⁻¹b - ½ log det P, given P's whitener and `white` = Wb. Its gradient does not pass through those."""
+    return _LogNormaliser.apply(P, b, W, white)
 
 
 class _Outer(torch.autograd.Function):

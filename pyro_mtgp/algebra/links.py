@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .quadrature import NODES, average, gauss_hermite, knee_rule
+from .tape import opaque
 
 _BLOCK = 8192
 
@@ -23,6 +24,7 @@ class _Curve:
     singularity: complex
     """The one nearest to the real line, which says where the curve bends and how sharply."""
 
+    @opaque
     def moments(self, mean: Tensor, variance: Tensor) -> Tensor:
         """E[g] and its derivatives in the mean and the variance, (3, N), from vectors."""
         blocks = zip(mean.split(_BLOCK), variance.sqrt().split(_BLOCK), strict=True)

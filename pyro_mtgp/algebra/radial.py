@@ -14,11 +14,11 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     """|aᵢ - bⱼ|², (N, M), for points near the origin. Equal points give exactly zero."""
     b2 = b.square().sum(1, keepdim=True)
     a2 = b2 if a is b else a.square().sum(1, keepdim=True)
-    extent = float(b2.detach().max()) if len(b) else 0.0
+    extent = b2.detach().amax() if len(b) else 0.0
     if extent < 1e4:
         left = torch.cat([-2 * a, a2, torch.ones_like(a2)], 1)
-        right = torch.cat([b, torch.ones_like(b2), b2], 1)
-        return torch.threshold_(left @ right.T, 4e-15 * extent, 0.0)
+        right = torch.cat([b, torch.ones_like(b2), b2 - 4e-15 * extent], 1)  # less than rounding can add
+        return (left @ right.T).clamp_(min=0.0)
     # Beyond 100 lengthscales the product above rounds away the distance between neighbours.
     r2 = a.new_zeros(len(a), len(b))
     for column_a, column_b in zip(a.T, b.T, strict=True):

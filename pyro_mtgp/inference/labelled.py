@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..algebra.grouped import add_grouped_gram, grouped_dot, grouped_sum, joined, moments
+from ..algebra.grouped import grouped_dot, grouped_gram, grouped_sum, joined, moments
 from ..kernels.tasks import Term
 from ..processes.conditional import Conditional
 from ..processes.latent import Latent
@@ -35,10 +35,7 @@ class Labelled:
 
     def gram(self, precision: Tensor) -> Tensor:
         """Σ precisionᵢ aᵢaᵢᵀ over each task's rows, (T, n, n)."""
-        n = self.features.shape[1]
-        return add_grouped_gram(
-            self.features.new_zeros(len(self.terms[0].W), n, n), self.features, precision, self.task
-        )
+        return grouped_gram(self.features, precision, self.task, len(self.terms[0].W))
 
     def given(self, gram: Tensor, shift: Tensor) -> Optimal:
         """v after a factor exp(shift · h - ½ precision · h²) at each row, where `gram` is that of the precisions."""

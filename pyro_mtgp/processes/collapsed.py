@@ -27,6 +27,12 @@ def _factor_sizes(process: InducedProcess) -> list[tuple[int, int]]:
     return [(process.num_tasks, len(layout) * M), (1, sum(term.rank for term in layout) * M)]
 
 
+def collapsed_cost(process: InducedProcess, rows: int) -> tuple[float, float]:
+    """About how many operations the sums over rows take, with their gradient, and how many the optimal q(u) does."""
+    (tasks, n), (_, shared) = _factor_sizes(process)
+    return rows * n * (4 * n + 400), 25 * tasks * n**3 + 8 * shared**3
+
+
 class CollapsedGP(InducedProcess, JointProcess):
     """Titsias's (2009) bound, log N(y; μ, Qff + Σ) - ½ Σᵢ (Kff - Qff)ᵢᵢ / σᵢ², used as `GP` is.
 
@@ -55,8 +61,7 @@ class CollapsedGP(InducedProcess, JointProcess):
         return all(blocks * size**2 <= MAX_FACTOR_ELEMENTS for blocks, size in _factor_sizes(process))
 
     def cost(self, prior: Prior, rows: Rows) -> float:
-        n, shared = len(self.layout) * self.M, sum(term.rank for term in self.layout) * self.M
-        return len(rows.task) * n * (4 * n + 400) + 25 * self.num_tasks * n**3 + 8 * shared**3
+        return sum(collapsed_cost(self, len(rows.task)))
 
     def _optimal(
         self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool

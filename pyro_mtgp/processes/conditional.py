@@ -6,7 +6,7 @@ mean A m and covariance k(X, X) + A (S - I) Aᵀ. A sampled v is the case S = 0.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -96,12 +96,23 @@ def factorise(prior: Prior, jitter: float) -> list[Tensor]:
     return [whitener(k.covariance(Z, Z), "k(Z, Z)", cause, jitter) for k in kernels]
 
 
+@dataclass(eq=False)
+class Notes:
+    """What inference may leave with a GP at its site, for the calls of f that follow."""
+
+    features: list[tuple[Tensor, list[Tensor]]] = field(default_factory=list)
+    """Some X, and A there, which need not be found again."""
+    watch: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    """Sees each X and task, and may replace f's mean there, less the prior's, and its variance."""
+
+
 @dataclass(frozen=True, eq=False)
 class Conditional:
     prior: Prior
     whiteners: list[Tensor]  # Lz⁻¹ for each term
     v: Tensor  # (..., JM): sampled values, or the mean of q
     q: Belief | None = None
+    notes: Notes = field(default_factory=Notes)
 
     def split(self, v: Tensor) -> Sequence[Tensor]:
         """(..., JM) as (..., J_q, M) for each term."""
@@ -114,13 +125,22 @@ class Conditional:
 
     def features(self, X: Tensor, whiten: bool = True) -> list[Tensor]:
         """A for each term, (N, M), or k(X, Z) itself."""
+        if whiten and (known := self._known(X)):
+            return known
         Kxz = [term.kernel.covariance(X, self.prior.Z) for term in self.prior.terms]
         return [K @ W.T for K, W in zip(Kxz, self.whiteners, strict=True)] if whiten else Kxz
+
+    def _known(self, X: Tensor) -> list[Tensor] | None:
+        return next((A for seen, A in self.notes.features if not X.requires_grad and seen.equal(X)), None)
+
+    def _in_blocks(self, block: Block, X: Tensor, task: Tensor, width: int) -> Sequence[Tensor]:
+        mean, spread = block(X, task) if self._known(X) else blocks(block, X, task, width)
+        return self.notes.watch(X, task, mean, spread) if self.notes.watch else (mean, spread)
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, (..., N), and variance, (N,), of f at each row."""
         block, width = self._given_v() if self.q is None else self._given_q(len(X))
-        mean, change = blocks(block, X, task, len(self.prior.Z) * len(self.whiteners) + width)
+        mean, change = self._in_blocks(block, X, task, len(self.prior.Z) * len(self.whiteners) + width)
         return self.prior.shifted(mean, X, task), self.prior.variance(X, task) + change
 
     def _given_v(self) -> tuple[Block, int]:
@@ -177,7 +197,7 @@ class Conditional:
                 covariance = covariance + self.q.spread([A for t, A in pairs for _ in range(t.size)], W)
             return torch.einsum("ncj,...jn->...nc", W, latent).flatten(-2), covariance.flatten()
 
-        mean, covariance = blocks(block, X, task, self.v.shape[-1])
+        mean, covariance = self._in_blocks(block, X, task, self.v.shape[-1])
         return self.prior.shifted(mean, X.repeat_interleave(task.shape[1], 0), task.flatten()), covariance
 
     def draw(self) -> Tensor:

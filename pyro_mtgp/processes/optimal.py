@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..algebra.linalg import add_diagonal, half_log_det, outer, whitener
+from ..algebra.linalg import add_diagonal, half_log_det, log_normaliser, outer, whitener
 from ..kernels.tasks import Term
 from .conditional import Excess, coloured, prior_diagonal
 from .prior import total
@@ -26,19 +26,21 @@ def _times(A: Tensor, x: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class _Factor:
-    """A Gaussian with precision (WᵀW)⁻¹ and mean Wᵀ white."""
+    """A Gaussian with `precision` (WᵀW)⁻¹ and mean Wᵀ white."""
 
+    precision: Tensor
+    projection: Tensor
     W: Tensor
     white: Tensor
 
     @classmethod
     def given(cls, gram: Tensor, projection: Tensor) -> "_Factor":
         """N(0, I), times a likelihood with precision `gram` and linear term `projection`."""
-        W = whitener(add_diagonal(gram, 1.0), "the precision of u", _CAUSE)
-        return cls(W, (W @ projection[..., None])[..., 0])
+        W = whitener(precision := add_diagonal(gram, 1.0), "the precision of u", _CAUSE)
+        return cls(precision, projection, W, (W @ projection[..., None])[..., 0])
 
     def log_normaliser(self) -> Tensor:
-        return half_log_det(self.W) + 0.5 * self.white.square().sum()
+        return log_normaliser(self.precision, self.projection, self.W, self.white)
 
 
 class Optimal:
@@ -101,6 +103,10 @@ class Optimal:
             rest = part[..., term.rank * self.M :]
             own.append(rest.new_zeros(*rest.shape[:-1], T, self.M) if term.own is None else rest.unflatten(-1, (T, -1)))
         return self._assemble(torch.cat(shared, -1), torch.cat(own, -1))
+
+    def log_det(self) -> Tensor:
+        """Of the map that `colour` is."""
+        return sum((half_log_det(f.W) for f in (self.own, self.shared) if f), self.gram.new_zeros(()))
 
     def spread(self, features: Sequence[Tensor], loadings: Tensor) -> Tensor:
         return outer(coloured(self, (loadings[..., None] * torch.stack(list(features), 1)[:, None]).flatten(2)))

@@ -1,7 +1,7 @@
 """Everything that depends on Pyro's internals: plates, particles, replay and the param store."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -149,6 +149,13 @@ class TensorObservations(Messenger):
     def _pyro_sample(self, message: dict[str, Any]) -> None:
         if message["is_observed"] and not isinstance(message["value"], Tensor):
             message["value"] = as_tensor(message["value"], "obs")
+
+
+class AtSites(Messenger):
+    """Shows each sample site to `visit`, before it takes a value."""
+
+    def __init__(self, visit: Callable[[dict[str, Any]], None]) -> None:
+        self._pyro_sample = visit
 
 
 class _Reached(Exception):

@@ -47,13 +47,15 @@ class SparseGP(InducedProcess):
             raise ValueError(
                 f'Call the GP "{self.name}" outside the data plate, as f = gp(), and f(X, task) inside it.'
             )
-        priors, standard = self.priors(self.width), StandardNormal(self._normal)
+        given = [
+            Conditional(prior, factorise(prior, self.jitter), self._normal.loc) for prior in self.priors(self.width)
+        ]
+        standard = StandardNormal(self._normal, self, given)
         u, q = sample_with_guide(self.site, standard, {"gp": self})
         v = [part.double() for part in by_particle(u, standard.event_shape, self.site)]
-        factors = [factorise(prior, self.jitter) for prior in priors]
-        if len(priors) == 1 < len(v):  # draws of u alone share all of the work
+        if len(given) == 1 < len(v):  # draws of u alone share all of the work
             v = [torch.stack(v)]
-        sampled = [Conditional(prior, factors[i], v[i % len(v)]) for i, prior in enumerate(priors)]
+        sampled = [replace(conditional, v=v[i % len(v)]) for i, conditional in enumerate(given)]
         f = InducedFunction(sampled, self.width, plates[:-1] if plates[-1:] == (1,) else plates, u.dtype)
         if q is None:
             return f

@@ -14,7 +14,7 @@ from ..algebra.linalg import half_log_det, outer, solve_lower
 from ..algebra.natural import standard_kl
 from ..algebra.quadrature import LOG_2PI
 from ..kernels.tasks import Term, all_loadings
-from .conditional import Excess, prior_diagonal
+from .conditional import Conditional, Excess, prior_diagonal
 
 
 class Factor(constraints.Constraint):
@@ -62,14 +62,14 @@ class _Cancelling:
 
 
 class StandardNormal(_Cancelling, dist.Independent):
-    """The prior of the whitened variables."""
+    """The prior of the whitened variables of `gp`. `given` is its f at zero, for each particle's hyperparameters."""
 
-    def __init__(self, normal: Any) -> None:
+    def __init__(self, normal: Any, gp: Any, given: Sequence[Conditional]) -> None:
         super().__init__(normal, 1, validate_args=False)
-        self._memo = {}
+        self.gp, self.given, self._memo = gp, given, {}
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "StandardNormal":
-        other = StandardNormal(self.base_dist.expand(torch.Size(batch_shape) + self.event_shape))
+        other = StandardNormal(self.base_dist.expand(torch.Size(batch_shape) + self.event_shape), self.gp, self.given)
         other._memo = self._memo
         return other
 

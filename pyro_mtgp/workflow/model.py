@@ -160,6 +160,7 @@ class MultitaskGP:
             self.noise_gp = self.responses.noise_process(self.defaults, self.inducing)
             if self.gaussian and CollapsedGP.fits(self.gp):
                 self.joint = CollapsedGP("f", self.kernel, self.inducing, mean=self.mean, tighter=self.tighter)
+                self.joint.sites = self.gp.sites  # the two have the same parameters
 
     def changed(self, **attributes: Any) -> Self:
         """A copy with another completed `kernel`, `noise` or `inducing`, or with some of the `data`."""

@@ -1,5 +1,6 @@
 """Maximising an ELBO without tuning: by L-BFGS where it is deterministic, and by decaying steps where not."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,6 +60,11 @@ class Loss:
             )
 
 
+class _LBFGS(torch.optim.LBFGS):
+    # torch's own wrapper imports its compiler, which takes longer than a small fit.
+    add_param_group = inspect.unwrap(torch.optim.LBFGS.add_param_group)
+
+
 def copy_of(params: Sequence[Tensor]) -> list[Tensor]:
     return [p.detach().clone() for p in params]
 
@@ -97,7 +103,7 @@ def quasi_newton(loss: Loss, steps: int, report: Report, tolerance: float) -> tu
 
     if not others or math.isinf(best):
         return settle(1e-6 * enough), not math.isinf(best)
-    optimiser: Any = torch.optim.LBFGS(others, max_iter=10, max_eval=40, history_size=50, line_search_fn="strong_wolfe")
+    optimiser: Any = _LBFGS(others, max_iter=10, max_eval=40, history_size=50, line_search_fn="strong_wolfe")
     converged = False
     for _ in range(0, steps, 10):
         before = best

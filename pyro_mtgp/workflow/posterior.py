@@ -2,28 +2,52 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions import Delta, Unit
 from torch import Tensor
 
-from ..checks import require_count
+from ..checks import as_tensor, require_count
+from ..inference.potential import map_draws
 from ..likelihoods.base import Likelihood
 from ..likelihoods.gaussian import Gaussian, LogGaussian
 from ..processes.exact import ExactFunction
 from ..processes.function import LatentFunction
+from ..processes.induced import InducedProcess
 from ..processes.marginal import Marginal
-from ..processes.sites import all_rows, distribution_at, unwrapped
+from ..processes.sites import TensorObservations, all_rows, distribution_at, unwrapped
 from ..processes.variational import Factor
 from .classes import Labels
+from .diagnosis import problems
 from .prediction import Prediction
-from .reports import arviz_data, summary_table
+from .reports import arviz_data, columns, summary_table
 from .state import copied
 from .training import Trained
+
+
+@dataclass(frozen=True, eq=False)
+class _Fitted:
+    """From one run on the training data, at the point estimate."""
+
+    objective: float
+    sites: dict[str, Any]
+    """The distribution at each site that has one of our likelihoods."""
+    observed: dict[str, Tensor]
+    values: dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What the sampler did."""
+
+    statistics: dict[str, Tensor]
+    """Each (chains, draws), under ArviZ's names."""
+    coordinates: str
 
 
 class Posterior:
@@ -32,7 +56,8 @@ class Posterior:
     Attributes:
         model: The model that was fitted.
         draws: After `sample`, each sampled site's draws, (chains, draws, ...). Otherwise empty.
-        diverged: After `sample`, which draws followed a divergence, (chains, draws).
+        shape: The numbers of chains and of draws, which are one and one for a fit.
+        run: After `sample`, the sampler's `statistics` and `coordinates`.
     """
 
     def __init__(
@@ -42,12 +67,46 @@ class Posterior:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         trained: Trained,
-        draws: dict[str, Tensor] | None = None,
-        diverged: Tensor | None = None,
     ) -> None:
         self.model, self.program, self.args, self.kwargs, self.trained = model, program, args, kwargs, trained
-        self.draws, self.diverged = draws or {}, diverged
+        self.draws, self.shape = dict[str, Tensor](), torch.Size((1, 1))
+        self.run: Run | None = None
         self._last_function: tuple[Any, Any] = (None, None)
+
+    def with_draws(self, draws: dict[str, Tensor], shape: tuple[int, ...], run: Run | None = None) -> Self:
+        other = type(self)(self.model, self.program, self.args, self.kwargs, self.trained)
+        other.draws, other.shape, other.run = draws, torch.Size(shape), run
+        return other
+
+    def sampled(self, draws: dict[str, Tensor], shape: tuple[int, ...], run: Run | None = None) -> Self:
+        """With these draws, and an exact draw of the whitened u of each collapsed GP at every one."""
+        marginals = {name: fn.process for name, fn in self._fitted.sites.items() if isinstance(fn, Marginal)}
+        gps = {name: gp for name, gp in marginals.items() if isinstance(gp, InducedProcess)}
+
+        def colour(trace: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
+            fs = {gp: unwrapped(trace.nodes[name]["fn"]).condition(self.observed[name]) for name, gp in gps.items()}
+            qs = {f"{gp.name}.u": f.conditional().q for gp, f in fs.items()}
+            return {site: q.loc + q.colour(values[site]) for site, q in qs.items()}
+
+        noise = {
+            f"{gp.name}.u": gp.inducing.value.new_empty(*shape, gp.num_latent * gp.M).normal_() for gp in gps.values()
+        }
+        return self.with_draws(
+            draws | (self.with_draws(draws | noise, shape).over_draws(colour) if gps else {}), shape, run
+        )
+
+    def over_draws(
+        self, use: Callable[[Any, dict[str, Tensor]], dict[str, Tensor]], random: bool = False
+    ) -> dict[str, Tensor]:
+        """What `use` makes of the model's trace and the sites' values at each draw, as (chains, draws, ...)."""
+
+        def at(values: dict[str, Tensor]) -> dict[str, Tensor]:
+            return use(poutine.trace(self._given(values)).get_trace(*self.args, **self.kwargs), values)
+
+        with self.running():
+            if self.draws or random:
+                return map_draws(at, self.draws, self.shape, taped=not random)
+            return {name: value.expand(self.shape + value.shape) for name, value in at({}).items()}
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -56,25 +115,30 @@ class Posterior:
             yield
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
+        """`restored`, on all rows and without gradients."""
         with self.restored(), all_rows(), torch.no_grad(), pyro.validation_enabled(False):
             yield
 
-    def _at(self, draw: int | None) -> Callable[..., Any]:
-        """The model at one draw, counted across chains, or under the fitted guide."""
-        if draw is None or not self.draws:
-            return poutine.replay(self.program, self.trained.guide_trace)
-        return poutine.condition(self.program, {name: value.flatten(0, 1)[draw] for name, value in self.draws.items()})
+    def _given(self, values: dict[str, Tensor]) -> Callable[..., Any]:
+        """The model with these values at its sites, and the fitted guide's at all others."""
+        program = TensorObservations()(self.program)
+        if values:
+            return poutine.condition(program, self.trained.points | values)
+        return poutine.replay(program, self.trained.guide_trace)
+
+    def _at(self, draw: int) -> Callable[..., Any]:
+        """The model at one draw, counted across chains."""
+        return self._given({name: value.flatten(0, 1)[draw] for name, value in self.draws.items()})
 
     @property
     def _count(self) -> int:
-        return next(iter(self.draws.values())).shape[:2].numel() if self.draws else 1
+        return self.shape.numel()
 
     @cached_property
-    def _fitted(self) -> tuple[float, dict[str, int], dict[str, Tensor]]:
-        """From one run on the training data: the objective, our likelihoods' sites, and the point estimates."""
-        with self._running():
-            trace = poutine.trace(self._at(None)).get_trace(*self.args, **self.kwargs)
+    def _fitted(self) -> _Fitted:
+        with self.running():
+            trace = poutine.trace(self._given({})).get_trace(*self.args, **self.kwargs)
             guides = {name: site["infer"]["q"] for name, site in trace.nodes.items() if "q" in site.get("infer", ())}
             corrections = {name.removesuffix("u") + "kl" for name in guides}
             observed = [name for name in trace.observation_nodes if name not in corrections]
@@ -83,30 +147,53 @@ class Posterior:
             for name, constraint in self.trained.snapshot.state["constraints"].items():
                 hidden |= {name, constraint.mean} if isinstance(constraint, Factor) else set()
             values = {name: value.clone() for name, value in pyro.get_param_store().items() if name not in hidden}
-        points = {
-            name: site["value"] for name, site in self.trained.guide_trace.iter_stochastic_nodes() if name not in guides
-        }
-        sites = {name: unwrapped(trace.nodes[name]["fn"]) for name in observed}
-        sites = {name: isinstance(fn, Marginal) for name, fn in sites.items() if isinstance(fn, Likelihood | Marginal)}
-        return float(objective), sites, points | values
+        fns = {name: unwrapped(trace.nodes[name]["fn"]) for name in observed}
+        sites = {name: fn for name, fn in fns.items() if isinstance(fn, Likelihood | Marginal)}
+        data = [name for name in observed if not isinstance(fns[name], Unit | Delta)]  # not factors, nor deterministic
+        values = self.trained.points | values
+        return _Fitted(
+            float(objective), sites, {name: as_tensor(trace.nodes[name]["value"], "obs") for name in data}, values
+        )
 
     @property
     def objective(self) -> float:
         """The log marginal likelihood or its bound, on all rows and without priors, at the point estimate."""
-        return self._fitted[0] if self.trained.objective is None else self.trained.objective
+        return self._fitted.objective if self.trained.objective is None else self.trained.objective
 
     @property
     def values(self) -> dict[str, Tensor]:
         """The point estimate of each hyperparameter, parameter and latent site, by name."""
-        return {name: value.clone() for name, value in self._fitted[2].items()}
+        return {name: value.clone() for name, value in self._fitted.values.items()}
 
     @property
     def held(self) -> list[str]:
         """After `sample`, the names of what was learned first and then held."""
-        return [name for name in self._fitted[2] if name not in self.draws] if self.diverged is not None else []
+        return [name for name in self._fitted.values if name not in self.draws] if self.run else []
+
+    @property
+    def observed(self) -> dict[str, Tensor]:
+        """The data at each observed site."""
+        return self._fitted.observed
+
+    def as_given(self, y: Tensor) -> Tensor:
+        """Values at an observed site, in the user's units and labels."""
+        return y
+
+    @property
+    def diverged(self) -> Tensor | None:
+        """After `sample`, which draws followed a divergence, (chains, draws)."""
+        return self.run and self.run.statistics["diverging"]
+
+    @cached_property
+    def problems(self) -> list[str]:
+        """After `sample`, each sign of poor convergence, with what to do about it."""
+        if self.run is None:
+            return []
+        named = columns(self)
+        return problems(list(named), torch.stack(list(named.values()), -1), self.run.statistics)
 
     def _site(self, site: str | None) -> str:
-        sites = list(self._fitted[1])
+        sites = list(self._fitted.sites)
         if site is None and len(sites) == 1:
             return sites[0]
         if site not in sites:
@@ -128,11 +215,11 @@ class Posterior:
     def function(self, draw: int = 0, site: str | None = None) -> LatentFunction:
         """The GP's f at the fit or at one draw, as the primitives give it: it takes tensors and task numbers."""
         site = self._site(site)
-        with self._running():
+        with self.running():
             return self._function(draw, site)
 
     def _component(self, site: str, args: Any, kwargs: Any, draw: int, use: Callable[[Likelihood], Any]) -> Any:
-        with self._running():
+        with self.running():
             fn, _ = distribution_at(site, self._at(draw), args, kwargs)
             if isinstance(fn, Marginal):
                 fn = Gaussian(self._function(draw, site)(fn.rows.X, fn.rows.task), fn.rows.noise, by="row")
@@ -149,16 +236,15 @@ class Posterior:
 
     def task_covariances(self, site: str | None = None) -> Tensor:
         """The tasks' prior covariance at one input, averaged over training inputs, at each draw: (draws, T, T)."""
-        site, found = self._site(site), []
-        with self._running():
-            for draw in range(self._count):
-                fn, _ = distribution_at(site, self._at(draw), self.args, self.kwargs)
-                if isinstance(fn, Marginal):
-                    found.append(fn.prior.task_covariance(fn.rows.X))
-                else:
-                    _, f, X, _ = max(fn.f.flat.sources, key=lambda source: source[1].num_tasks)
-                    found.append(f.single().prior.task_covariance(X))
-        return torch.stack(found)
+        name = self._site(site)
+
+        def covariance(trace: Any, _values: Any) -> dict[str, Tensor]:
+            if isinstance(fn := unwrapped(trace.nodes[name]["fn"]), Marginal):
+                return {"B": fn.prior.task_covariance(fn.rows.X)}
+            _, f, X, _ = max(fn.f.flat.sources, key=lambda source: source[1].num_tasks)
+            return {"B": f.single().prior.task_covariance(X)}
+
+        return self.over_draws(covariance)["B"].flatten(0, 1)
 
     def task_correlation(self, site: str | None = None) -> Tensor:
         """The correlation of the tasks' latent functions, (T, T), averaged over any draws."""
@@ -180,7 +266,7 @@ class Posterior:
         return summary_table(self)
 
     def to_arviz(self, draws: int = 1000) -> Any:
-        """The posterior for ArviZ. A fit gives `draws` draws of each q(u), beside its point estimates."""
+        """For ArviZ, with prior and predictive draws and the pointwise log likelihood. A fit gives `draws` of q(u)."""
         return arviz_data(self, draws)
 
     def __repr__(self) -> str:
@@ -203,6 +289,13 @@ class TablePosterior(Posterior):
     @property
     def objective(self) -> float:
         return super().objective - (float(self.model.data.y.sum()) if self.model.transform else 0.0)
+
+    def as_given(self, y: Tensor) -> Tensor:
+        return (
+            y.exp()
+            if self.model.transform
+            else Labels(task=self.model.data.task, by_task=self.model.schema.classes).write(y)
+        )
 
     def _one_f(self, likelihood: Likelihood, site: str) -> LatentFunction:
         return likelihood.f.flat.sources[0][1]  # any other is the noise's

@@ -17,6 +17,13 @@ from ..likelihoods.gaussian import Gaussian, LogGaussian
 from .classes import Labels
 from .state import seeded
 
+MAX_KEPT = 10_000_000
+"""Latent values, over all draws, whose moments are kept. Beyond this, each result runs the model again."""
+
+
+def _pointwise(likelihood: Likelihood) -> Likelihood:
+    return likelihood.pointwise()
+
 
 class Prediction:
     """The distribution of y at new rows, noise included. `latent` is that of f.
@@ -33,17 +40,23 @@ class Prediction:
         parts: Sequence[Likelihood] | None = None,
     ) -> None:
         """`component(i, use)` runs the model at draw i, and returns what `use` makes of the likelihood there."""
-        self._component, self._labels = component, labels or Labels()
-        self._parts = parts or [component(i, lambda likelihood: likelihood.pointwise()) for i in range(count)]
+        self._component, self._count, self._labels = component, count, labels or Labels()
+        if parts is None:
+            parts = [first := component(0, _pointwise)]
+            # A user's function may read parameters, and so must run with the fitted ones in place.
+            if count * first.f.flat.mean.numel() <= MAX_KEPT and not first.opaque:
+                parts += [component(i, _pointwise) for i in range(1, count)]
+        self._parts = parts
         self.shape = tuple(self._parts[0].batch_shape) if shape is None else shape
 
     def _apply(self, i: int, use: Callable[[Any], Any]) -> Any:
-        """A user's function may read parameters, and so must run with the fitted ones in place."""
         with torch.no_grad():
-            return self._component(i, use) if self._parts[i].opaque else use(self._parts[i])
+            return (
+                use(self._parts[i]) if i < len(self._parts) and not self._parts[i].opaque else self._component(i, use)
+            )
 
     def _average(self, use: Callable[[Any], Tensor]) -> Tensor:
-        return reduce(torch.add, (self._apply(i, use) for i in range(len(self._parts)))) / len(self._parts)
+        return reduce(torch.add, (self._apply(i, use) for i in range(self._count))) / self._count
 
     def _shaped(self, value: Tensor, lead: int = 0) -> Tensor:
         return value.reshape(*value.shape[:lead], *self.shape, *value.shape[lead + len(self._parts[0].batch_shape) :])
@@ -60,20 +73,24 @@ class Prediction:
 
         latent = self._parts[0].latent
         shape = (*self.shape, *latent.shape[latent.flat.mean.dim() :])
-        return Prediction(component, len(self._parts), shape, parts=[noiseless(part) for part in self._parts])
+        return Prediction(component, self._count, shape, parts=[noiseless(part) for part in self._parts])
 
     @cached_property
     def mean(self) -> Tensor:
         """For two classes it is the probability of the second, and for unordered ones that of each, (*shape, C)."""
-        return self._shaped(self._average(lambda part: part.mean)).clone()
+        return self._moments[0] if self._count > 1 else self._shaped(self._average(lambda part: part.mean)).clone()
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and variance in one pass, from sums about the first draw's mean."""
+        origin = self._apply(0, lambda part: part.mean).nan_to_num(0.0, 0.0, 0.0)
+        gap, square = self._average(lambda p: torch.stack([gap := p.mean - origin, p.variance + gap.square()]))
+        return self._shaped(origin + gap), self._shaped((square - gap.square()).masked_fill(gap.isinf(), math.inf))
 
     @cached_property
     def variance(self) -> Tensor:
         """It includes the spread between posterior draws."""
-        if len(self._parts) == 1:
-            return self._shaped(self._average(lambda part: part.variance)).clone()
-        total = self._average(lambda part: self._shaped(part.variance) + (self._shaped(part.mean) - self.mean).square())
-        return total.masked_fill(self.mean.isinf(), math.inf)
+        return self._moments[1] if self._count > 1 else self._shaped(self._average(lambda part: part.variance)).clone()
 
     @property
     def stddev(self) -> Tensor:
@@ -86,11 +103,12 @@ class Prediction:
             raise ValueError(
                 "Only Gaussian noise gives y a `covariance` in closed form. Use `latent.covariance`, or `sample`."
             )
-        total: Any = 0.0
-        for i, part in enumerate(self._parts):
-            offset = part.mean - self.mean.flatten()
-            total = total + self._component(i, lambda full: full.covariance).addr_(offset, offset)
-        return total / len(self._parts)
+        mean = self.mean.flatten()
+
+        def about_mean(full: Any) -> Tensor:
+            return full.covariance.addr_(full.mean - mean, full.mean - mean)
+
+        return reduce(torch.add, (self._component(i, about_mean) for i in range(self._count))) / self._count
 
     def log_prob(self, y: Any) -> Tensor:
         """The log predictive density of each value of `y`. It is NaN where y is."""
@@ -105,9 +123,9 @@ class Prediction:
             with seeded(0):
                 y = torch.where(y.isnan(), self._apply(0, lambda part: part.sample().double()), y)
         y, total = first.observed(y, "y"), torch.tensor(-math.inf, dtype=torch.float64)
-        for i in range(len(self._parts)):
+        for i in range(self._count):
             total = total.logaddexp(self._apply(i, lambda part: part.log_predictive(y)))
-        return (total - math.log(len(self._parts))).masked_fill(absent, math.nan).reshape(self.shape)
+        return (total - math.log(self._count)).masked_fill(absent, math.nan).reshape(self.shape)
 
     @cached_property
     def probabilities(self) -> Tensor:
@@ -133,7 +151,7 @@ class Prediction:
         first = self._parts[0]
         if first.opaque:
             found = self._sorted_draws[math.ceil(probability * len(self._sorted_draws)) - 1]
-        elif len(self._parts) == 1:
+        elif self._count == 1:
             found = first.icdf(torch.tensor(probability, dtype=torch.float64))
         else:
             found = quantile(lambda y: self._average(lambda part: part.cdf(y)), probability, *first.bracket())
@@ -141,9 +159,9 @@ class Prediction:
 
     @cached_property
     def _sorted_draws(self) -> Tensor:
-        each = (math.ceil(2000 / len(self._parts)),)
+        each = (math.ceil(2000 / self._count),)
         with seeded(0):
-            draws = [self._apply(i, lambda part: part.pointwise().sample(each)) for i in range(len(self._parts))]
+            draws = [self._apply(i, lambda part: part.pointwise().sample(each)) for i in range(self._count)]
         return torch.cat(draws).double().sort(0).values
 
     @property
@@ -159,7 +177,7 @@ class Prediction:
 
     def sample(self, count: int = 1) -> Tensor:
         """Draws that are joint across rows and tasks, (count, *shape). They use torch's random state."""
-        chosen, draws = torch.randint(len(self._parts), (require_count(count, "count"),)), []
+        chosen, draws = torch.randint(self._count, (require_count(count, "count"),)), []
         for i, times in zip(*(x.tolist() for x in chosen.unique(return_counts=True)), strict=True):
             draws.append(self._component(i, lambda full, n=times: full.sample_jointly(n).double()))  # type: ignore[misc]
         return self._labels.write(self._shaped(torch.cat(draws)[torch.randperm(count)], lead=1))

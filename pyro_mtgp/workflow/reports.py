@@ -1,79 +1,147 @@
 """A posterior as a table, and for ArviZ."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from pyro.ops.stats import effective_sample_size, split_gelman_rubin
+import torch
+from pyro import poutine
 from torch import Tensor
 
 from ..checks import require_count
+from ..likelihoods.base import Likelihood
+from ..likelihoods.gaussian import Gaussian, LogGaussian
+from ..processes.exact import ExactFunction
+from ..processes.function import LatentFunction
+from ..processes.latent import Latent
+from ..processes.marginal import Marginal
+from ..processes.sites import unwrapped
+from .diagnosis import convergence
+from .quantities import given_u, quantities
 from .state import seeded
 
 if TYPE_CHECKING:
     from .posterior import Posterior
 
+MOST_PAIRS = 200
+MAX_ROW_DRAWS = 50_000_000
+"""Each group with a value for every row at every draw takes eight bytes for each."""
+PRIOR_DRAWS = 500
 
-def _labels(posterior: "Posterior", name: str, shape: tuple[int, ...]) -> dict[str, list[Any]]:
-    """The named dimensions that a value starts with, and their labels."""
-    schema, kind = getattr(posterior.model, "schema", None), name.rpartition(".")[2]
-    if schema and (tasks := posterior.model.responses.tasks_of(name)) is not None:
-        return (
-            {"task" if tasks == schema.tasks else f"{name.partition('.')[0]}_task": tasks}
-            if shape[:1] == (len(tasks),)
-            else {}
-        )
-    if schema and kind in ("lengthscale", "period", "variance") and shape == (schema.width,):
-        kernel = posterior.model.kernel
-        whole = all(getattr(owner, "columns", None) is None for _, owner, _ in kernel.walk())
-        return {"column": schema.columns or list(range(schema.width))} if whole else {}
-    return {}
+
+def columns(posterior: "Posterior", skip_u: bool = False) -> dict[str, Tensor]:
+    """Each reported number's draws, (chains, draws), by its name."""
+    found = quantities(posterior, MOST_PAIRS)
+    shown = {
+        name: quantity
+        for name, quantity in found.items()
+        if not (skip_u and name not in posterior.values and name.endswith(".u"))
+    }
+    return {label: x.double().cpu() for name, quantity in shown.items() for label, x in quantity.columns(name)}
 
 
 def summary_table(posterior: "Posterior") -> pd.DataFrame:
-    rows = {}
-    for name, value in posterior.values.items():
-        if name.endswith(".inducing") or "$$$" in name:  # too many to read, as are a module's weights
-            continue
-        figures: dict[str, Tensor] = {"estimate": value}
-        if (draws := posterior.draws.get(name)) is not None:
-            draws, pooled = draws.double(), draws.double().flatten(0, 1)
-            figures = {"estimate": pooled.mean(0), "sd": pooled.std(0)}
-            figures |= {"5%": pooled.quantile(0.05, 0), "95%": pooled.quantile(0.95, 0)}
-            if draws.shape[1] >= 4:
-                figures |= {"ess": effective_sample_size(draws), "r_hat": split_gelman_rubin(draws)}
-        labels = list(_labels(posterior, name, value.shape).values())
-        for index in np.ndindex(*value.shape):
-            where = ", ".join(str(labels[axis][i] if axis < len(labels) else i) for axis, i in enumerate(index))
-            rows[f"{name}[{where}]" if index else name] = {key: float(x[index]) for key, x in figures.items()}
-    return pd.DataFrame.from_dict(rows, orient="index")
+    if not (named := columns(posterior, skip_u=True)):
+        return pd.DataFrame({"estimate": []})
+    draws = torch.stack(list(named.values()), -1)
+    pooled = draws.flatten(0, 1)
+    figures = {"estimate": pooled.mean(0)}
+    if posterior.draws:
+        figures |= {"sd": pooled.std(0), "5%": pooled.quantile(0.05, 0), "95%": pooled.quantile(0.95, 0)}
+        if draws.shape[1] >= 4:
+            figures |= zip(("ess", "r_hat"), convergence(draws), strict=True)
+        held = pooled.amax(0) == pooled.amin(0)
+        figures = {key: x.where(~held, pooled[0] if key == "estimate" else torch.nan) for key, x in figures.items()}
+    return pd.DataFrame({key: x.numpy() for key, x in figures.items()}, list(named))
+
+
+def _pointwise(fn: Any, y: Tensor, values: dict[str, Tensor]) -> tuple[Likelihood, Likelihood]:
+    """Two likelihoods of each row: one to draw y from, and one to score it by.
+
+    An exact GP has no u, so a row is scored given the other rows (Bürkner et al. 2021).
+    """
+    if not isinstance(fn, Marginal):
+        return fn, fn
+    rows = fn.rows
+    if f"{fn.process.name}.u" in values:
+        f: Any = LatentFunction([given_u(fn.process, fn.prior, values)], rows.X.shape[1])  # type: ignore[arg-type]
+    else:
+        f = fn.condition(y)
+    latent: Latent = f(rows.X, rows.task)
+    scored = f.leave_one_out() if isinstance(f, ExactFunction) else latent
+    return Gaussian(latent, rows.noise, by="row"), Gaussian(scored, rows.noise, by="row")
+
+
+def _row_groups(posterior: "Posterior", prior: bool = False) -> dict[str, dict[str, Tensor]]:
+    """The groups that have a value for each row. For draws from the `prior`, only its predictive."""
+    logged = getattr(posterior.model, "transform", None) == "log"
+
+    def at_draw(trace: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        found = {}
+        for name in posterior.observed:
+            fn, y = unwrapped(trace.nodes[name]["fn"]), trace.nodes[name]["value"]
+            if not isinstance(fn, Likelihood | Marginal):
+                drawn, score = trace.nodes[name]["fn"].sample(), trace.nodes[name]["fn"].log_prob(y)
+            elif prior and isinstance(fn, Marginal) and f"{fn.process.name}.u" not in values:
+                drawn = fn.sample()
+            else:
+                draw_from, scored = _pointwise(fn, y := fn.observed(y), values)
+                drawn = draw_from.sample()
+                if not prior:
+                    score = LogGaussian(scored).log_predictive(y.exp()) if logged else scored.log_predictive(y)  # type: ignore[arg-type]
+            found[f"{'prior' if prior else 'posterior'}_predictive/{name}"] = posterior.as_given(drawn.double())
+            found |= {} if prior else {f"log_likelihood/{name}": score}
+        return found
+
+    groups: dict[str, dict[str, Tensor]] = {}
+    for key, value in posterior.over_draws(at_draw, random=True).items():
+        groups.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = value
+    return groups
+
+
+def _from_prior(posterior: "Posterior", count: int) -> "Posterior":
+    """Draws of every latent site from its prior. What is learned stays at its fit."""
+    with posterior.running():
+        traces = (poutine.trace(posterior.program).get_trace(*posterior.args, **posterior.kwargs) for _ in range(count))
+        each = [{name: t.nodes[name]["value"] for name in posterior.trained.points} for t in traces]
+    draws = {name: torch.stack([values[name] for values in each])[None] for name in each[0]}
+    for name, u in posterior.draws.items():
+        if name not in draws:
+            draws[name] = u.new_empty(1, count, u.shape[-1]).normal_()
+    return posterior.with_draws(draws, (1, count))
 
 
 def arviz_data(posterior: "Posterior", count: int) -> Any:
     import arviz  # only here, since it takes seconds to import
 
-    draws, groups = posterior.draws, {}
-    if posterior.diverged is None:
-        shape = (1, require_count(count, "draws"))
-        with seeded(0):
-            draws = {
-                name: site["fn"].sample(shape) for name, site in posterior.trained.guide_trace.iter_stochastic_nodes()
-            }
-        draws = draws | {
-            name: value.expand(shape + value.shape)
-            for name, value in posterior.values.items()
-            if not name.endswith(".inducing")
-        }
-    else:
-        groups["sample_stats"] = {"diverging": posterior.diverged.numpy()}
-    groups["posterior"] = {name: value.numpy() for name, value in draws.items()}
-    labels = {name: _labels(posterior, name, value.shape[2:]) for name, value in draws.items()}
-    options = {
-        "dims": {name: list(named) for name, named in labels.items() if named},
-        "coords": {dim: ticks for named in labels.values() for dim, ticks in named.items()},
-    }
-    return (
-        arviz.from_dict(**groups, **options)
-        if arviz.__version__.startswith("0.")
-        else arviz.from_dict(groups, **options)
-    )
+    with seeded(0):
+        if posterior.run is None:
+            shape = (1, require_count(count, "draws"))
+            draws = {name: q.sample(shape) for name, q in posterior.trained.beliefs.items()}
+            posterior = posterior.sampled(draws, shape)
+        prior = _from_prior(posterior, min(PRIOR_DRAWS, posterior.shape.numel()))
+        named = {"posterior": quantities(posterior), "prior": quantities(prior)}
+        groups = {group: {name: q.values for name, q in own.items()} for group, own in named.items()}
+        groups["observed_data"] = {name: posterior.as_given(y) for name, y in posterior.observed.items()}
+        if sum(y.numel() for y in posterior.observed.values()) * posterior.shape.numel() <= MAX_ROW_DRAWS:
+            groups |= _row_groups(posterior) | _row_groups(prior, prior=True)
+        else:
+            warnings.warn(
+                f"Rows times draws exceed {MAX_ROW_DRAWS:,}, so the log likelihood and predictive draws are left out. "
+                "For those, take fewer `draws`.",
+                stacklevel=3,
+            )
+    if posterior.run is not None:
+        groups["sample_stats"] = posterior.run.statistics
+    dims = {name: list(q.labels) for name, q in named["posterior"].items()}
+    coords = {dim: ticks for q in named["posterior"].values() for dim, ticks in q.labels.items()}
+    if table := hasattr(posterior.model, "schema"):
+        dims["y"], coords["row"] = ["row"], list(range(len(posterior.model.data)))
+    arrays = {group: {name: x.cpu().numpy().copy() for name, x in own.items()} for group, own in groups.items()}
+    if table:
+        tasks = np.array(posterior.tasks)[posterior.model.data.task.cpu().numpy()]
+        arrays["constant_data"], dims["row_task"] = {"row_task": tasks}, ["row"]
+    if arviz.__version__.startswith("0."):
+        return arviz.from_dict(**arrays, dims=dims, coords=coords)
+    return arviz.from_dict(arrays, dims=dims, coords=coords)

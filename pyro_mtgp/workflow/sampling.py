@@ -1,110 +1,189 @@
-"""`sample`: the free-form posterior, by Pyro's NUTS."""
+"""`sample`: the free-form posterior, by NUTS."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
-from pyro.infer import MCMC, NUTS
+from pyro import poutine
+from pyro.infer import MCMC
 from torch import Tensor
-from torch.distributions import biject_to
+from tqdm.auto import tqdm
 
+from ..algebra.trajectory import Point
 from ..checks import require_count
+from ..inference.coordinates import NAMES, Coordinates
+from ..inference.nuts import NUTS
+from ..inference.potential import ModelPotential
 from ..processes.sites import TensorObservations, all_rows
+from .chains import run_jobs
 from .fitting import fit
 from .model import MultitaskGP
-from .posterior import Posterior
-from .state import copied, seeded
+from .posterior import Posterior, Run
+from .state import Snapshot, copied, seeded
 
-MAX_DENSE_MASS = 60
-"""Beyond this many coordinates, a short warm-up cannot estimate a dense mass matrix."""
+Draw = tuple[Point, dict[str, float]]
 
 
 def sample(
     model: Callable[..., Any],
     *args: Any,
     chains: int = 2,
-    warmup: int = 500,
-    draws: int = 500,
+    warmup: int = 300,
+    draws: int = 1000,
     seed: int = 0,
     init: Posterior | None = None,
+    hold: bool | Sequence[str] = False,
+    coordinates: str = "auto",
     target_accept: float = 0.8,
     max_tree_depth: int = 8,
+    cores: int | None = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> Posterior:
     """Samples every latent site of a `MultitaskGP`, or of any Pyro model that uses our primitives, on all rows.
 
-    It first calls `fit`, whose options it takes too, unless `init` is such a fit.
-    The chains start near that fit, and what is learned
-    rather than sampled stays where the fit left it: the result's `held` lists those. Where the fit was
-    collapsed, NUTS moves the hyperparameters alone, and u is integrated out exactly.
+    It first calls `fit`, whose options it takes too. What is learned rather than sampled stays where that fit
+    left it, and the result's `held` lists it. It warns of poor convergence, and Ctrl-C keeps the draws so far.
+
+    Args:
+        warmup: Tuning steps before each chain's `draws`. The first quarter is a pilot run that the chains share.
+        init: A fit of this model, to use in place of a new one.
+        hold: Sites to hold where the fit left them. True holds all but u, which leaves the free-form q(u).
+        coordinates: How u moves: "recentred", "whitened", or "auto" for whichever the pilot run finds cheaper.
+            With Gaussian noise, "auto" moves θ alone and draws u exactly.
+        target_accept: Nearer to one, it takes smaller steps and has fewer divergences.
+        max_tree_depth: A draw takes fewer than 2**max_tree_depth gradients.
+        cores: How many to share between the chains. By default all.
     """
     for name, count in {"chains": chains, "draws": draws, "max_tree_depth": max_tree_depth}.items():
         require_count(count, name)
     require_count(warmup, "warmup", least=0)
+    require_count(1 if cores is None else cores, "cores")
     if not 0 < target_accept < 1:
         raise ValueError(f"`target_accept` must lie between 0 and 1, but is {target_accept!r}.")
-    if init is None:
-        init = fit(model, *args, seed=seed, progress=progress, **kwargs)
-    elif not isinstance(init, Posterior) or getattr(init.model, "origin", init.model) != getattr(
-        model, "origin", model
+    if coordinates not in NAMES:
+        raise ValueError(f"`coordinates` is {coordinates!r}. Pass one of {list(NAMES)}.")
+    if coordinates != "auto" and isinstance(model, MultitaskGP) and model.joint:
+        raise ValueError("With Gaussian noise a MultitaskGP integrates u out, so leave out `coordinates`.")
+    init = _fitted(model, args, kwargs, init, seed, progress)
+    held = poutine.condition(partial(init.program, *init.args, **init.kwargs), _held(init, hold))
+    total = warmup // 4 + chains * (warmup - warmup // 4 + draws)
+    with (
+        _frozen(init.trained.snapshot),
+        seeded(seed),
+        tqdm(desc="sample", total=total, unit=" draws", disable=not progress) as bar,
     ):
-        raise ValueError("`init` must be the result of `fit` or `sample` for this same model.")
-    elif isinstance(model, MultitaskGP) and (args or kwargs):
-        raise TypeError(f"With `init` and a MultitaskGP, `sample` takes no more arguments, but got {[*args, *kwargs]}.")
-    elif args or kwargs:
-        init = type(init)(init.model, init.program, copied(args), copied(kwargs), init.trained)
-    sites = dict(init.trained.guide_trace.iter_stochastic_nodes())
-    if not sites:
+        moving = Coordinates.first(TensorObservations()(held), init.trained.guide_trace, coordinates)
+        if moving.potential.start:
+            chain = _Chain(init.trained.snapshot, moving.potential, target_accept, max_tree_depth)
+            moving, found = _explore(chain, moving, coordinates == "auto", (chains, warmup, draws), cores, bar)
+            positions = torch.as_tensor(np.array([[point.position for point, _ in own] for own in found]))
+            statistics = {
+                name: torch.as_tensor(np.array([[s[name] for _, s in own] for own in found])) for name in found[0][0][1]
+            }
+        else:  # u alone is left, and is Gaussian
+            positions, statistics = torch.zeros(chains, draws, 0), {"diverging": torch.zeros(chains, draws).bool()}
+        posterior = init.sampled(moving.draws(positions), positions.shape[:2], Run(statistics, moving.name))
+    if not posterior.draws:
         raise ValueError("`model` has nothing to sample. Give its hyperparameters priors, or use `fit`.")
-    program = TensorObservations()(partial(init.program, *init.args, **init.kwargs))
-    results, diverged = [], torch.zeros(chains, draws).bool()
-    with init.restored(), all_rows(), seeded(seed), _frozen():
-        priors = pyro.poutine.trace(pyro.poutine.replay(program, init.trained.guide_trace)).get_trace().nodes
-        for chain in range(chains):
-            start = {name: _near(site, priors[name]["fn"]) for name, site in sites.items()}
-            kernel = NUTS(
-                program,
-                full_mass=sum(x.numel() for x in start.values()) <= min(MAX_DENSE_MASS, warmup / 5),
-                target_accept_prob=target_accept,
-                max_tree_depth=max_tree_depth,
-            )
-            mcmc = MCMC(kernel, draws, warmup, initial_params=start, disable_progbar=not progress)
-            mcmc.run()
-            results.append(mcmc.get_samples())
-            diverged[chain, mcmc._diagnostics[0]["divergences"]] = True
-    if diverged.float().mean() > 0.01:
-        warnings.warn(
-            f"{int(diverged.sum())} of {diverged.numel()} draws followed a divergence, so they may be biased. "
-            "Raise `target_accept`, say to 0.95, or tighten the priors.",
-            stacklevel=2,
-        )
-    stacked = {name: torch.stack([result[name] for result in results]) for name in sites}
-    return type(init)(init.model, init.program, init.args, init.kwargs, init.trained, stacked, diverged)
+    if posterior.problems:
+        warnings.warn(" ".join(posterior.problems), stacklevel=2)
+    return posterior
 
 
-def _near(site: dict[str, Any], prior: Any) -> Tensor:
-    """An unconstrained start: a draw from q(u), or a point estimate moved a little."""
-    if "q" in site["infer"]:
-        return site["fn"].sample().to(prior.mean.dtype)
-    start = biject_to(prior.support).inv(site["value"].to(prior.sample().dtype))
-    return start + 0.05 * torch.randn_like(start)
+def _fitted(model: Any, args: Any, kwargs: Any, init: Posterior | None, seed: int, progress: bool) -> Posterior:
+    if init is None:
+        init, args, kwargs = fit(model, *args, seed=seed, progress=progress, **kwargs), (), {}
+    if not isinstance(init, Posterior) or getattr(init.model, "origin", init.model) != getattr(model, "origin", model):
+        raise ValueError("`init` must be the result of `fit` or `sample` for this same model.")
+    if isinstance(model, MultitaskGP) and (args or kwargs):
+        raise TypeError(f"With `init` and a MultitaskGP, `sample` takes no more arguments, but got {[*args, *kwargs]}.")
+    # After minibatches too, Gaussian noise lets u be integrated out.
+    program = partial(init.model.run, joint=init.model.joint) if isinstance(model, MultitaskGP) else init.program
+    args, kwargs = (copied(args), copied(kwargs)) if args or kwargs else (init.args, init.kwargs)
+    return type(init)(init.model, program, args, kwargs, init.trained)
+
+
+def _held(init: Posterior, hold: bool | Sequence[str]) -> dict[str, Tensor]:
+    points = init.trained.points
+    names = list(points) * hold if isinstance(hold, bool) else [hold] if isinstance(hold, str) else list(hold)
+    if unknown := [name for name in names if name not in points]:
+        raise ValueError(f"`hold` names {unknown}, but the sites that can be held are {list(points)}.")
+    return {name: points[name] for name in names}
+
+
+@dataclass(frozen=True, eq=False)
+class _Chain:
+    """All that another process needs to run one chain."""
+
+    snapshot: Snapshot
+    potential: ModelPotential
+    target_accept: float
+    max_tree_depth: int
+    earlier: Sequence[Point] = ()
+
+    def run(self, start: np.ndarray, warmup: int, draws: int, seed: int, send: Callable[[Draw], None]) -> None:
+        kernel = NUTS(self.potential, target_accept_prob=self.target_accept, max_tree_depth=self.max_tree_depth)
+        kernel.earlier, params = self.earlier, self.potential.unflatten(start)
+
+        def hook(*_: Any) -> None:
+            send((kernel.point, kernel.statistics))
+
+        with _frozen(self.snapshot), seeded(seed):
+            MCMC(kernel, draws, warmup, initial_params=params, hook_fn=hook, disable_progbar=True).run()
+
+
+def _explore(
+    chain: _Chain, moving: Coordinates, may_whiten: bool, sizes: tuple[int, int, int], cores: int | None, bar: Any
+) -> tuple[Coordinates, list[list[Draw]]]:
+    """Runs the pilot, and then the chains from some of its draws. Returns their coordinates and their draws."""
+    (chains, warmup, draws), start = sizes, moving.potential.flatten(moving.potential.start)
+    seeds, found = torch.randint(2**62, (chains + 1,)).tolist(), [list[Draw]() for _ in range(chains + 1)]
+
+    def receive(index: int, draw: Draw) -> None:
+        found[index].append(draw)
+        bar.update()
+
+    if count := warmup // 4:
+        chain.run(start, count - 1, 1, seeds.pop(), partial(receive, chains))
+    moving, pilot = moving.improved([point for point, _ in found.pop()[count // 4 :]], may_whiten)
+    starts = [pilot[-1 - i * len(pilot) // (2 * chains)].position if pilot else start for i in range(chains)]
+    chain, warmup = replace(chain, potential=moving.potential, earlier=pilot), warmup - count
+    bar.set_description(f"sample ({moving.name})")
+    try:
+        jobs = [partial(chain.run, start, warmup, draws, seed) for start, seed in zip(starts, seeds, strict=False)]
+        run_jobs(jobs, receive, cores, heavy=chain.potential.taped.too_large)
+    except KeyboardInterrupt:
+        if max(map(len, found)) <= warmup:
+            raise
+        return moving, _alike([own[warmup:] for own in found])
+    return moving, [own[warmup:] for own in found]
+
+
+def _alike(chains: list[list[Draw]]) -> list[list[Draw]]:
+    """The most draws that chains of one length can keep."""
+    length = max(map(len, chains), key=lambda n: n * sum(len(own) >= n for own in chains))
+    kept = [own[:length] for own in chains if len(own) >= length]
+    warnings.warn(f"Interrupted: this posterior has {length} draws from each of {len(kept)} chain(s).", stacklevel=4)
+    return kept
 
 
 @contextmanager
-def _frozen() -> Iterator[None]:
-    """Spares the sampler the gradients of what it holds."""
-    params = [p for _, p in pyro.get_param_store().named_parameters() if p.requires_grad]
-    try:
-        for p in params:
-            p.requires_grad_(False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* was not registered in the param store")
+def _frozen(snapshot: Snapshot) -> Iterator[None]:
+    """The fitted parameters in place, without the gradients that a sampler does not need, and all rows in play."""
+    params = [p for p in snapshot.values if p.requires_grad]
+    with snapshot.restored(), all_rows(), pyro.validation_enabled(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* was not registered in the param store")
+        try:
+            for p in params:
+                p.requires_grad_(False)
             yield
-    finally:
-        for p in params:
-            p.requires_grad_(True)
+        finally:
+            for p in params:
+                p.requires_grad_(True)

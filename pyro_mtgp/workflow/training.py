@@ -37,6 +37,17 @@ class Trained:
     objective: float | None = None
     """That of a method other than SVI."""
 
+    @property
+    def beliefs(self) -> dict[str, Any]:
+        """Each q(u), by its site."""
+        return {name: site["fn"] for name, site in self.guide_trace.iter_stochastic_nodes() if "q" in site["infer"]}
+
+    @property
+    def points(self) -> dict[str, Tensor]:
+        """The point estimate of every other latent site."""
+        sites = self.guide_trace.iter_stochastic_nodes()
+        return {name: site["value"] for name, site in sites if "q" not in site["infer"]}
+
 
 def train(
     model: Callable[[], Any],

@@ -1,0 +1,76 @@
+"""A tape gives what its function gives, whatever the function does."""
+
+import numpy as np
+import pytest
+import torch
+
+from pyro_mtgp.algebra import tape
+from pyro_mtgp.algebra.tape import Missed, Taped, record
+
+CONSTANT = torch.linspace(1, 2, 6).double()
+
+
+def in_place(x):
+    buffer = torch.zeros(2, 6).double()
+    before = buffer * x
+    buffer[1] += x.exp()
+    buffer[0, 2:].add_(1.0)
+    return [before + buffer.T.sum(1)]
+
+
+def gradient(x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        K = (x[:, None] - x).square().neg().exp() + torch.eye(6)
+        return torch.autograd.grad(torch.linalg.cholesky(K).diagonal().log().sum(), x)
+
+
+FUNCTIONS = {
+    "views": lambda x: [x.view(2, 3).T[1:] * CONSTANT.log()[:2], x[::2]],
+    "in place": in_place,
+    "a gradient": gradient,
+    "a branch": lambda x: [x.sin() if x.sum() > 0 else x.cos()],
+    "a mask": lambda x: [x[x > 0].mean().nan_to_num()],
+    "a number read out": lambda x: [CONSTANT * x[0].item()],
+    "a list read out": lambda x: [CONSTANT * x.tolist()[1]],
+    "NumPy": lambda x: [torch.from_numpy(np.sort(x.numpy()))],
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_taped_function_is_the_function(name):
+    taped = Taped(FUNCTIONS[name])
+    for x in torch.randn(60, 6).double():
+        for got, want in zip(taped(x), FUNCTIONS[name](x), strict=True):
+            torch.testing.assert_close(got, want, rtol=1e-13, atol=1e-13)
+
+
+@pytest.mark.parametrize("name", ["views", "in place", "a gradient", "a branch"])
+def test_python_soon_stops_running(name):
+    calls = []
+    taped = Taped(lambda x: calls.append(1) or FUNCTIONS[name](x))
+    for x in torch.randn(100, 6).double():
+        taped(x)
+    assert len(calls) < 25
+
+
+def test_a_guard_fails_on_the_other_branch():
+    replay = record(FUNCTIONS["a branch"], CONSTANT)
+    torch.testing.assert_close(replay(2 * CONSTANT)[0], (2 * CONSTANT).sin())
+    with pytest.raises(Missed):
+        replay(-CONSTANT)
+
+
+def test_state_that_no_tape_sees_is_noticed():
+    counter = iter(range(100))
+    taped = Taped(lambda x: [x + next(counter)])
+    gaps = [float((taped(x)[0] - x)[0].round()) for x in torch.randn(20, 6).double()]
+    assert gaps == sorted(set(gaps))
+
+
+def test_a_large_function_is_left_alone(monkeypatch):
+    monkeypatch.setattr(tape, "MAX_BYTES", 100)
+    taped = Taped(gradient)
+    for x in torch.randn(5, 6).double():
+        torch.testing.assert_close(taped(x)[0], gradient(x)[0])
+    assert taped.too_large and not taped.tapes
