@@ -58,12 +58,11 @@ class Multitask:
 
     def latent(self, x):
         v = x["f.u"].reshape(*x["f.u"].shape[:-1], -1, len(INPUTS))
-        return (self.loadings(x) @ v @ np.linalg.cholesky(matern(x["f.kernel.lengthscale"])).mT)[
-            ..., self.task, self.place
-        ]
+        root = np.linalg.cholesky(matern(x["f.kernel.lengthscale"]))
+        return (self.loadings(x) @ v @ root.swapaxes(-1, -2))[..., self.task, self.place]
 
     def quantities(self, x):
-        B, f = self.loadings(x) @ self.loadings(x).mT, self.latent(x)
+        B, f = self.loadings(x) @ self.loadings(x).swapaxes(-1, -2), self.latent(x)
         return {
             "lengthscale": x["f.kernel.lengthscale"],
             "noise[0]": x["noise"][..., 0],

@@ -50,6 +50,20 @@ def test_gps_beat_logistic_regression_on_the_flights(tmp_path):
     assert "273,853 flights" in output and len(gps) == 2 and max(gps) < linear
 
 
+def test_sampling_widens_the_intervals_of_a_point_estimate(tmp_path):
+    gaussian, free, full = figures(r"(?:q\(u\)|Bayes)", run("hyperparameters", tmp_path))
+    assert full > max(gaussian, free)
+
+
+def test_the_cox_process_covers_its_true_intensity(tmp_path):
+    assert figures("interval:", run("events", tmp_path))[0] > 70
+
+
+def test_a_correlation_is_less_certain_with_fewer_rows(tmp_path):
+    many, few = figures("wide:", run("correlations", tmp_path))
+    assert many < few
+
+
 def test_a_measurement_helps_a_count(tmp_path):
     apart, together = figures("(?:Apart|Together)", run("mixed", tmp_path))
     assert together < apart

@@ -101,7 +101,8 @@ def test_the_forms_of_b_agree():
     close(prior_covariance(scaled, X, task), dense.covariance([(np.diag(diagonal), matern)], X, task))
 
 
-def test_lkj_draws_have_the_right_spread():
-    factors = mt.LKJCholesky(4, torch.tensor(1.5)).sample((40_000,))
+@pytest.mark.parametrize("kind", [mt.LKJCholesky, dist.LKJCholesky])
+def test_lkj_draws_have_the_right_spread(kind):
+    factors = mt.ICM(mt.Matern52(), 4, cholesky=kind(4, torch.tensor(1.5))).hypers["cholesky"].prior.sample((40_000,))
     correlations = (factors @ factors.mT)[:, *np.tril_indices(4, -1)]
     np.testing.assert_allclose(correlations.var(0), 1 / (2 * 1.5 + 4 - 1), rtol=0.03)

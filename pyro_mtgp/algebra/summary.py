@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .deferred import Pullback, deferred
-from .grouped import row_dot
+from .grouped import grouped_gram, grouped_sum, row_dot
 from .linalg import add_symmetric_product
 
 
@@ -32,9 +32,16 @@ def summarise(
     """Σ wᵢ aᵢaᵢᵀ, (T, n, n), and Σ wᵢ rᵢ aᵢ, (T, n), over each task's rows, where `shape` is (T, n).
 
     The features a of some rows of X are `features(*arguments)(rows)`. A third result, (N, norms),
-    holds the squared norms of `norms` equal parts of each aᵢ. No array of N by n is ever held.
+    holds the squared norms of `norms` equal parts of each aᵢ. No more than a block of them is ever held.
     """
     (T, n), size = shape, max(512, 2**19 // shape[1])
+
+    def squared(A: Tensor) -> Tensor:
+        return A.unflatten(1, (norms, -1)).square().sum(2) if norms else A.new_zeros(len(A), 0)
+
+    if len(X) <= size:  # one block is cheaper to keep than to find again
+        A = features(*arguments)(X)
+        return grouped_gram(A, weight, task, T), grouped_sum(A, weight * residual, task, T), squared(A)
 
     def evaluate(X: Tensor, task: Tensor, w: Tensor, r: Tensor, *arguments: Tensor) -> tuple[list[Tensor], Pullback]:
         gram, projection, squares = X.new_zeros(T, n, n), X.new_zeros(T, n), X.new_zeros(len(X), norms)
@@ -46,7 +53,7 @@ def summarise(
                 add_symmetric_product(gram[t], A[run], weighted[run])
                 projection[t].addmv_(weighted[run].T, r_rows[run])
             if norms:
-                squares[rows] = A.unflatten(1, (norms, -1)).square().sum(2)
+                squares[rows] = squared(A)
 
         def pullback(grads: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
             leaf_X, _, leaf_w, leaf_r, *leaf_arguments = leaves

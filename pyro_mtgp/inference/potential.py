@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyro.infer.autoguide.initialization import init_to_uniform
+from pyro import poutine
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_uniform
 from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
 
@@ -21,7 +22,12 @@ class ModelPotential:
 
     def __init__(self, model: Callable[[], Any], init_strategy: Any = init_to_uniform) -> None:
         self.model = TensorObservations()(model)
-        start, self._potential, self.transforms, _ = initialize_model(self.model, init_strategy=init_strategy)
+        with poutine.block():  # Pyro would count plates at a draw from the prior, where the model may well fail
+            sites = poutine.trace(InitMessenger(init_strategy)(self.model)).get_trace().nodes.values()
+        dims = [frame.dim for site in sites for frame in site.get("cond_indep_stack", ()) if frame.vectorized]
+        start, self._potential, self.transforms, _ = initialize_model(
+            self.model, max_plate_nesting=-min(dims, default=0), init_strategy=init_strategy
+        )
         self.start: dict[str, Tensor] = {name: start[name].detach() for name in sorted(start)}
         self._like = torch.zeros((), dtype=torch.float64, device=next((x.device for x in start.values()), None))
         self.taped = Taped(self._value_and_gradient)

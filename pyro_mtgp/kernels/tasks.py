@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
@@ -15,6 +16,7 @@ from torch.distributions import Distribution, constraints
 from ..checks import require_count
 from .base import Kernel
 from .hyper import Hyper, Parameterised, hyper
+from .priors import LKJCholesky
 
 DEFAULT: Any = object()
 """Stands for a `diagonal` that was left out, since None drops it."""
@@ -248,6 +250,8 @@ def _low_rank(T: int, rank: int | None, W: Any, diagonal: Any) -> dict[str, Hype
 
 
 def _factored(T: int, cholesky: Any, scale: Any) -> dict[str, Hyper]:
+    if isinstance(cholesky, dist.LKJCholesky):  # Pyro's own draws are wrong beyond two tasks
+        cholesky = LKJCholesky(cholesky.dim, cholesky.concentration)
     if cholesky is True:
         factor = hyper(None, "cholesky", constraints.corr_cholesky, torch.eye(T), (T, T))
     else:

@@ -61,7 +61,8 @@ def _supervise(context: Any, shares: list[Any], threads: int, receive: Callable[
             workers[ours] = worker
         busy = list(workers)
         while busy:
-            for pipe in wait(busy):
+            ready: list[Any] = wait(busy)
+            for pipe in ready:
                 try:
                     index, result = pipe.recv()
                 except EOFError:

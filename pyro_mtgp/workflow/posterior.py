@@ -182,7 +182,7 @@ class Posterior:
     @property
     def diverged(self) -> Tensor | None:
         """After `sample`, which draws followed a divergence, (chains, draws)."""
-        return self.run and self.run.statistics["diverging"]
+        return None if self.run is None else self.run.statistics["diverging"]
 
     @cached_property
     def problems(self) -> list[str]:

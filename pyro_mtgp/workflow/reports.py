@@ -89,7 +89,7 @@ def _row_groups(posterior: "Posterior", prior: bool = False) -> dict[str, dict[s
                 draw_from, scored = _pointwise(fn, y := fn.observed(y), values)
                 drawn = draw_from.sample()
                 if not prior:
-                    score = LogGaussian(scored).log_predictive(y.exp()) if logged else scored.log_predictive(y)  # type: ignore[arg-type]
+                    score = LogGaussian(scored).log_predictive(y.exp()) if logged else scored.log_predictive(y)
             found[f"{'prior' if prior else 'posterior'}_predictive/{name}"] = posterior.as_given(drawn.double())
             found |= {} if prior else {f"log_likelihood/{name}": score}
         return found
