@@ -6,6 +6,7 @@ Or on one of the posteriors, through `sample`: python with_pyro_mtgp.py WORK SEE
 import sys
 import time
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -13,6 +14,11 @@ import workloads
 from pyro.distributions import constraints
 
 import pyro_mtgp as mt
+from pyro_mtgp.workflow.loss import Loss
+
+
+def tensor(a):
+    return torch.tensor(a, device=workloads.DEVICE)
 
 
 def se(w):
@@ -20,32 +26,39 @@ def se(w):
 
 
 def noise(*shape):
-    return pyro.param("noise", lambda: torch.ones(shape, dtype=torch.float64), constraints.positive)
+    return pyro.param("noise", lambda: tensor(np.ones(shape)), constraints.positive)
 
 
 def stochastic(w):
-    X, task, y = map(torch.tensor, (w.X, w.task, w.y))
+    X, task, y = map(tensor, (w.X, w.task, w.y))
     kernel = se(w) if w.T == 1 else mt.LMC([se(w) for _ in range(w.Q)], w.T, rank=1, diagonal=None)
-    gp = mt.SparseGP("f", kernel, inducing=w.Z)
+    gp = mt.SparseGP("f", kernel, inducing=tensor(w.Z))
 
     def model():
         f = gp()
-        with pyro.plate("data", w.N, subsample_size=w.B) as i:
+        with pyro.plate("data", w.N, subsample_size=w.B, device=X.device) as i:
             pyro.sample("y", mt.Probit(f(X[i])) if w.binary else mt.Gaussian(f(X[i], task[i]), noise()), obs=y[i])
 
     return model
 
 
 def marginal(name, w):
-    X, task, y = map(torch.tensor, (w.X, w.task, w.y))
+    X, task, y = map(tensor, (w.X, w.task, w.y))
     if name == "collapsed":
-        gp = mt.CollapsedGP("f", se(w), inducing=w.Z)
+        gp = mt.CollapsedGP("f", se(w), inducing=tensor(w.Z))
     elif name == "kronecker":
         gp = mt.GP("f", mt.ICM(se(w), w.T, rank=2))
-        X, task, y = X.repeat_interleave(w.T, 0), torch.arange(w.T).repeat(w.N), y.flatten()
+        X, task, y = X.repeat_interleave(w.T, 0), torch.arange(w.T).to(task).repeat(w.N), y.flatten()
     else:
         gp = mt.GP("f", mt.LMC([se(w) for _ in range(w.Q)], w.T, rank=1))
     return lambda: pyro.sample("y", gp.marginal(X, task, noise=noise(w.T) if w.grid else noise()), obs=y)
+
+
+def step_of_fit(model, guide, rows):
+    """The step that `fit` takes on minibatches."""
+    loss = Loss(model, guide, rows)
+    step = loss.stepper(mt.NaturalGradient())
+    return lambda: (step(), loss.params[0].sum().item())
 
 
 def free_form(name, seed, **options):
@@ -85,3 +98,5 @@ if __name__ == "__main__":
             model = stochastic(w) if hasattr(w, "B") else marginal(name, w)
             svi = pyro.infer.SVI(model, mt.AutoSVGP(model, coupled=False), optimiser, pyro.infer.Trace_ELBO())
             workloads.time_step(label, name, svi.step)
+        with pyro.validation_enabled(False):
+            workloads.time_step("pyro_mtgp in fit", name, step_of_fit(model, svi.guide, w.N))

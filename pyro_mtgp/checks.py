@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .devices import device_of
+
 By = Literal["row", "task"] | None
 
 
-def as_tensor(value: Any, name: str) -> Tensor:
-    """`value` in float64. A tensor keeps its graph; anything else is copied."""
-    if isinstance(value, Tensor):
-        return value.double()
-    try:
-        return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
+def as_tensor(value: Any, name: str, like: Tensor | None = None) -> Tensor:
+    """`value` in float64, on the device of any `like`. A tensor keeps its graph; anything else is copied."""
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
+    return value.to(device_of(value) if like is None else like.device, torch.float64)
 
 
 def is_single(value: Any) -> bool:
@@ -47,9 +49,9 @@ def require_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def as_inputs(X: Any, name: str = "X", width: int | None = None) -> Tensor:
+def as_inputs(X: Any, name: str = "X", width: int | None = None, like: Tensor | None = None) -> Tensor:
     """Finite inputs, (..., N, D). A vector is one column."""
-    X = as_tensor(X, name)
+    X = as_tensor(X, name, like)
     if X.dim() == 0:
         raise ValueError(f"`{name}` is one number. Pass an array with a row for each input.")
     if X.dim() == 1:
@@ -84,7 +86,8 @@ def as_tasks(task: Any, X: Tensor, num_tasks: int, matrix: bool = False) -> Tens
             f"`task` holds {int(task[~known][0])}, which is out of range: "
             f"the kernel has num_tasks={num_tasks}, numbered from 0."
         )
-    return task
+    # A CUDA graph judges that check after it has used the index, and one out of range would be fatal there.
+    return task.to(X.device) if X.is_cpu else task.to(X.device).clamp(0, num_tasks - 1)
 
 
 def require_rows(value: Tensor, name: str, rows: int, constant: bool = False) -> None:
@@ -108,7 +111,7 @@ def as_noise(variance: Any, name: str, task: Tensor, num_tasks: int, by: By) -> 
 
 def as_positive(value: Any, name: str, task: Tensor, num_tasks: int, by: By, hint: str = "") -> Tensor:
     """A likelihood's parameter, for all rows, each task or each row, as (), (..., 1) or (..., N)."""
-    value, rows = as_tensor(value, name), len(task)
+    value, rows = as_tensor(value, name, task), len(task)
     # A sampler's proposal may underflow to zero or overflow, which is a divergence and no error.
     if not holds(~(value < 0) if value.requires_grad else (value > 0) & value.isfinite()):
         raise ValueError(f"`{name}` must be positive and finite.{hint}")

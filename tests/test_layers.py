@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pyro_mtgp
 
-LAYERS = ["checks", "algebra", "kernels", "processes", "likelihoods", "inference", "workflow"]
+LAYERS = ["devices", "checks", "algebra", "kernels", "processes", "likelihoods", "inference", "workflow"]
 
 
 def test_imports_point_downward_and_the_algebra_has_no_pyro():
     files = list(Path(pyro_mtgp.__file__).parent.glob("*/*.py"))
-    assert {path.parent.name for path in files} == set(LAYERS[1:])
+    assert {path.parent.name for path in files} == set(LAYERS[2:])
     for path in files:
         source = path.read_text()
         for node in ast.walk(ast.parse(source)):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from pyro_mtgp.algebra import tape
-from pyro_mtgp.algebra.tape import Missed, Taped, record
+from pyro_mtgp.algebra import recording
+from pyro_mtgp.algebra.replay import Missed, replay
+from pyro_mtgp.algebra.tape import Taped
 
 CONSTANT = torch.linspace(1, 2, 6).double()
 
@@ -55,10 +56,10 @@ def test_python_soon_stops_running(name):
 
 
 def test_a_guard_fails_on_the_other_branch():
-    replay = record(FUNCTIONS["a branch"], CONSTANT)
-    torch.testing.assert_close(replay(2 * CONSTANT)[0], (2 * CONSTANT).sin())
+    again = replay(recording.record(FUNCTIONS["a branch"], CONSTANT)[1])
+    torch.testing.assert_close(again(2 * CONSTANT)[0], (2 * CONSTANT).sin())
     with pytest.raises(Missed):
-        replay(-CONSTANT)
+        again(-CONSTANT)
 
 
 def test_state_that_no_tape_sees_is_noticed():
@@ -68,8 +69,30 @@ def test_state_that_no_tape_sees_is_noticed():
     assert gaps == sorted(set(gaps))
 
 
+def test_state_that_changes_late_is_noticed_too():
+    shift = 0.0
+    taped = Taped(lambda x: [x + shift])
+    for i, x in enumerate(torch.randn(220, 6).double()):
+        shift = float(i > 120)
+        last = taped(x)[0] - x
+    assert last.round().eq(1).all()
+
+
+def test_random_numbers_come_in_the_same_stream():
+    def noisy(x):
+        torch.rand(2)
+        y = x + torch.randn(6)
+        return [y.sin() if y.sum() > 0 else y[torch.randperm(6)]]
+
+    streams, taped = [], Taped(noisy)
+    for function in (noisy, taped):
+        torch.manual_seed(0)
+        streams.append(torch.stack([function(x)[0] for x in torch.randn(60, 6).double()]))
+    assert streams[0].equal(streams[1]) and taped.hits > 40
+
+
 def test_a_large_function_is_left_alone(monkeypatch):
-    monkeypatch.setattr(tape, "MAX_BYTES", 100)
+    monkeypatch.setattr(recording, "MAX_BYTES", 100)
     taped = Taped(gradient)
     for x in torch.randn(5, 6).double():
         torch.testing.assert_close(taped(x)[0], gradient(x)[0])

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .linalg import OVERFLOW, add_diagonal, not_positive_definite
+from .memory import block
 from .quadrature import batches
 
 
@@ -28,7 +29,8 @@ def _rule(dims: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         )
         weights = np.exp(-0.5 * (x**2).sum(1))
     else:  # Sobol points, spread a little wider than the Gaussian so that its tails count
-        uniform = torch.quasirandom.SobolEngine(dims, scramble=True, seed=0).draw(-(-count // 2), dtype=torch.float64)
+        with torch.device("cpu"):
+            uniform = torch.quasirandom.SobolEngine(dims, True, seed=0).draw(-(-count // 2), dtype=torch.float64)
         wider = 1 + 0.5 / dims
         x = wider * torch.special.ndtri(torch.cat([uniform, 1 - uniform])).numpy()
         weights = np.exp(-0.5 * (1 - wider**-2) * (x**2).sum(1))
@@ -65,7 +67,7 @@ def spread_points(mean: Tensor, root: Tensor, count: int) -> Iterator[tuple[Tens
 def _softmax_blocks(mean: Tensor, root: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     """For blocks of rows, f less its largest element at each point, (n, C, K), and that element, (n, K)."""
     points, _ = gaussian_points(root.shape[-1], count, mean)
-    size = max(1, 2**17 // (len(points) * mean.shape[-1]))
+    size = max(1, block(mean, 2**17) // (len(points) * mean.shape[-1]))
     for m, R in zip(mean.flatten(0, -2).split(size), root.flatten(0, -3).split(size), strict=True):
         f = torch.addmm(m.reshape(-1, 1), R.flatten(0, 1), points.T).view(*m.shape, -1)
         top = f.detach().amax(1)
@@ -115,7 +117,7 @@ def orthant(mean: Tensor, root: Tensor, count: int) -> Tensor:
     if n == 1:
         return mean[..., 0].erfc() / 2
     points, weights = gaussian_points(n - 1, count, mean)
-    uniform, size, found = torch.special.ndtr(points).T, max(1, 2**16 // len(points)), []
+    uniform, size, found = torch.special.ndtr(points).T, max(1, block(mean, 2**16) // len(points)), []
     for m, R in zip(mean.flatten(0, -2).split(size), root.flatten(0, -3).split(size), strict=True):
         margins, drawn = m[..., None].unbind(1), []
         product = chance = margins[0].erfc()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .deferred import Pullback, deferred
 from .linalg import half_log_det, lower_product, whitener
+from .memory import block
 from .quadrature import LOG_2PI
 
 Panel = Callable[[slice, slice], Tensor]
@@ -18,16 +19,16 @@ NOISE_TOO_SMALL = (
 )
 
 
-def _lower_panels(size: int) -> Iterator[tuple[slice, slice]]:
-    for start in range(0, size, 256):
-        stop = min(size, start + 256)
+def _lower_panels(noise: Tensor) -> Iterator[tuple[slice, slice]]:
+    for start in range(0, len(noise), height := block(noise, 256)):
+        stop = min(len(noise), start + height)
         yield slice(start, stop), slice(stop)
 
 
 def dense_whitener(panel: Panel, noise: Tensor) -> Tensor:
     """L⁻¹, where LLᵀ = K + diag(noise). Only the lower triangle of K is evaluated."""
     K = noise.new_zeros(len(noise), len(noise))
-    for rows, columns in _lower_panels(len(noise)):
+    for rows, columns in _lower_panels(noise):
         K[rows, columns] = panel(rows, columns)
     if torch.is_grad_enabled():
         K = K.tril() + K.tril(-1).T
@@ -59,7 +60,7 @@ def dense_log_density(
 
         def pullback(grads: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
             alpha, scale, diagonal = white @ W, float(grads[0]), []
-            for rows, columns in _lower_panels(len(W)):
+            for rows, columns in _lower_panels(noise):
                 below = W[rows.start :]
                 # Entries left of the panel's diagonal square stand for their mirror images too.
                 grad = (below[:, rows].T @ below[:, columns]).addr_(

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .linalg import add_symmetric_product
+from .recording import opaque
 
 
 def row_dot(A: Tensor, B: Tensor) -> Tensor:
     """Aᵢ · Bᵢ, (N,). Without a gradient to record, it makes no temporary of their size."""
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or not A.is_cpu:
         return torch.linalg.vecdot(A, B)
     return A[:, None].bmm(B[..., None]).view(-1)
 
@@ -37,21 +38,34 @@ def members(group: Tensor) -> Iterator[tuple[int, Tensor]]:
     return zip(present.tolist(), order.split(counts.tolist()), strict=True)
 
 
+def _spread(A: Tensor, group: Tensor, count: int) -> Tensor | None:
+    """On a GPU, where sorting rows costs more than multiplying zeros: each row in its group's slot, (N, count n)."""
+    if A.is_cpu or A.numel() * count > 2**26:
+        return None
+    return (A[:, None] * (group[:, None] == torch.arange(count, device=A.device))[..., None]).flatten(1)
+
+
+@opaque("group")
 def grouped_product(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
     """Row i is Aᵢ P[groupᵢ], for A of shape (N, n) and P of shape (G, n, n)."""
     if len(P) == 1:
         return A @ P[0]
+    if (spread := _spread(A, group, len(P))) is not None:
+        return spread @ P.flatten(0, 1)
     product = A.new_empty(A.shape)
     for g, rows in members(group):
         product.index_copy_(0, rows, A.index_select(0, rows) @ P[g])
     return product
 
 
+@opaque("group")
 def _gram(A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
     total, weighted = A.new_zeros(count, A.shape[1], A.shape[1]), A * weight[:, None]
     if count == 1:
         add_symmetric_product(total[0], A, weighted)
         return total
+    if (spread := _spread(A, group, count)) is not None:
+        return (spread.T @ weighted).view_as(total)
     for g, rows in members(group):
         add_symmetric_product(total[g], A.index_select(0, rows), weighted.index_select(0, rows))
     return total

@@ -50,7 +50,7 @@ def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     """LB or LᵀB for lower-triangular L, (n, n) or (G, n, n). Without a gradient, it may skip L's zero corner."""
     if B.dim() == 3 and B.shape[0] == 1 == L.shape[:-2].numel():
         return lower_product(L if L.dim() == 2 else L[0], B[0], transpose)[None]
-    if L.shape[-1] < _SPLIT or torch.is_grad_enabled() or max(L.dim(), B.dim()) > 2:
+    if not L.is_cpu or L.shape[-1] < _SPLIT or torch.is_grad_enabled() or max(L.dim(), B.dim()) > 2:
         L = L.mT if transpose else L
         return L.expand(B.shape[0], -1, -1).bmm(B) if B.dim() == 3 else L @ B
     _fill_product(L, B, product := B.new_empty(B.shape), transpose=transpose)
@@ -72,7 +72,7 @@ def _fill_product(L: Tensor, B: Tensor, out: Tensor, *, transpose: bool) -> None
 def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
     """total += AᵀB for A and B of shape (N, n), where both sides are known to be symmetric."""
     N, n = A.shape
-    if torch.is_grad_enabled() or N * n < 50_000:
+    if torch.is_grad_enabled() or N * n < 50_000 or not A.is_cpu:
         return total.addmm_(A.T, B)
     if N % 2:
         total.addr_(A[-1], B[-1])
@@ -96,7 +96,7 @@ def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
 
     def fill(K: Tensor, inverse: Tensor) -> Tensor:
         n, h = K.shape[-1], K.shape[-1] // 2
-        if n <= _LEAF:
+        if n <= _LEAF or not K.is_cpu:
             L, failures = torch.linalg.cholesky_ex(K)
             inverse.copy_(solve_lower(L, torch.eye(n, dtype=K.dtype, device=K.device)))
             return failures

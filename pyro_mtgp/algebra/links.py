@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .memory import block
 from .quadrature import NODES, average, gauss_hermite, knee_rule
-from .tape import opaque
+from .recording import opaque
 
 _BLOCK = 8192
 
@@ -24,26 +25,28 @@ class _Curve:
     singularity: complex
     """The one nearest to the real line, which says where the curve bends and how sharply."""
 
-    @opaque
+    @opaque("mean")
     def moments(self, mean: Tensor, variance: Tensor) -> Tensor:
         """E[g] and its derivatives in the mean and the variance, (3, N), from vectors."""
-        blocks = zip(mean.split(_BLOCK), variance.sqrt().split(_BLOCK), strict=True)
-        return torch.cat([self._block(*block) for block in blocks], 1)
+        parts = zip(mean.split(size := block(mean, _BLOCK)), variance.sqrt().split(size), strict=True)
+        return torch.cat([self._block(*part) for part in parts], 1)
 
     def _block(self, mean: Tensor, stddev: Tensor) -> Tensor:
         x, weights = gauss_hermite(NODES, mean)
         value, slope = self.value_and_slope(torch.addcmul(mean[:, None], stddev[:, None], x))
         moments = torch.stack([value @ weights, slope @ weights, slope @ (0.5 * weights * x) / stddev])
-        if not (wide := stddev > 0.6 * self.singularity.imag).any():
-            return moments
-        mean, stddev = mean[wide], stddev[wide]
+        wide = stddev > 0.6 * self.singularity.imag
+        if not mean.is_cpu:  # a GPU would sooner do every row than wait to hear which
+            return self._wide(mean, stddev).where(wide, moments)
+        return moments.masked_scatter(wide, self._wide(mean[wide], stddev[wide])) if wide.any() else moments
 
+    def _wide(self, mean: Tensor, stddev: Tensor) -> Tensor:
         def at(x: Tensor) -> Tensor:
             value, slope = self.value_and_slope(torch.addcmul(mean, stddev, x))
             return torch.stack([value, slope, slope * x / (2 * stddev)], -1)
 
         rule = knee_rule((self.singularity.real - mean) / stddev, self.singularity.imag / stddev)
-        return moments.masked_scatter(wide, average(at, rule).T)
+        return average(at, rule).T
 
     def __call__(self, mean: Tensor, variance: Tensor) -> Tensor:
         return _Expectation.apply(self, *torch.broadcast_tensors(mean, variance))
@@ -67,7 +70,7 @@ class _Expectation(torch.autograd.Function):
 def log_ndtr_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
     """log Φ(x) and φ(x) / Φ(x), right in both tails."""
     # erfc is five times faster than log_ndtr, and as accurate until it underflows.
-    if not torch.is_grad_enabled() and x.numel() and x.min() > -35:
+    if not torch.is_grad_enabled() and x.is_cpu and x.numel() and x.min() > -35:
         x = x * -math.sqrt(0.5)
         twice = x.erfc()
         density = x.square_().div_(-math.log(2)).clamp_(min=-1000.0).exp2_()

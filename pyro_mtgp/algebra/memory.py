@@ -1,6 +1,12 @@
-"""Keeping a step's temporaries in the process."""
+"""Keeping a step's temporaries in the cache, and in the process."""
 
 import torch
+from torch import Tensor
+
+
+def block(like: Tensor, size: int) -> int:
+    """`size` on a CPU, where a block of work should stay in cache. A GPU wants fewer and larger launches."""
+    return size if like.is_cpu else 64 * size
 
 
 def keep_heap() -> None:

@@ -27,7 +27,7 @@ def standard_kl(m: Tensor, L: Tensor) -> Tensor:
     return _StandardKL.apply(m, L)
 
 
-def natural_step(L: Tensor, grad_m: Tensor, grad_L: Tensor, size: float) -> tuple[Tensor, Tensor]:
+def natural_step(L: Tensor, grad_m: Tensor, grad_L: Tensor, size: Tensor | float) -> tuple[Tensor, Tensor]:
     """The change of m, (K, n), and the new L, (K, n, n), after a step of `size` down the gradient.
 
     With S = LLᵀ, the step is S⁻¹ += 2 size ∂/∂S and m -= size S_new ∂/∂m. It is taken as
@@ -42,13 +42,13 @@ def natural_step(L: Tensor, grad_m: Tensor, grad_L: Tensor, size: float) -> tupl
         precision.diagonal(dim1=-2, dim2=-1).add_(1.0)
         return try_whitener(precision)
 
-    sizes = L.new_full((len(L), 1, 1), size)
+    sizes = L.new_zeros(len(L), 1, 1) + size
     root, failed = attempt(sizes)
     if failed.any():
         # This size leaves at least half of the precision in every direction.
         curvatures = torch.linalg.eigvalsh(H)
         safe = 0.5 / (1e-12 * curvatures[:, -1].abs() - curvatures[:, 0].clamp(max=0))
-        sizes = torch.where(failed, safe.clamp(max=size / 2), size)[:, None, None]
+        sizes = safe[:, None, None].minimum(sizes / 2).where(failed[:, None, None], sizes)
         root, _ = attempt(sizes)
     L = lower_product(L, root.flip(-2, -1).mT)
     return -(sizes * grad_m[:, None].bmm(L).bmm(L.mT))[:, 0], L

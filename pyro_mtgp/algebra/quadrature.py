@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .memory import block
+
 LOG_2PI = math.log(2 * math.pi)
 NODES = 32
 Rule = Iterable[tuple[Tensor, Tensor]]
@@ -33,7 +35,7 @@ def gauss_hermite(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
 
 def batches(values: Tensor, like: Tensor) -> tuple[Tensor, ...]:
     """`values`, (K,), as a new first dimension of `like`, in pieces that stay in cache."""
-    return values.to(like).view(-1, *[1] * like.dim()).split(max(1, 2**18 // max(1, int(like.numel()))))
+    return values.to(like).view(-1, *[1] * like.dim()).split(max(1, block(like, 2**18) // max(1, int(like.numel()))))
 
 
 def _grid(start: float, end: float, count: int) -> Tensor:
@@ -52,7 +54,10 @@ def knee_rule(knee: Tensor, width: Tensor, reach: float = 8.5) -> Iterator[tuple
     """
     knee, width = torch.broadcast_tensors(knee.detach().clamp(-30, 30), width.detach().clamp(1e-8, 30))
     low, high = ((-reach - knee) / width).asinh(), ((reach - knee) / width).asinh()
-    count = 160 if torch.jit.is_tracing() else max(NODES, math.ceil(float((high - low).nan_to_num().max()) / 0.12))
+    needed = (high - low).nan_to_num().max() / 0.12
+    # A tracer or a CUDA graph needs one count for all calls.
+    steady = torch.jit.is_tracing() or (not knee.is_cpu and needed <= 160)
+    count = 160 if steady else max(NODES, math.ceil(float(needed)))
     for share in batches(_grid(0, 1, count), knee):
         growth = torch.lerp(low, high, share).exp()
         x = torch.addcmul(knee, width / 2, growth - 1 / growth)

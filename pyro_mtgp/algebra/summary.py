@@ -8,6 +8,7 @@ from torch import Tensor
 from .deferred import Pullback, deferred
 from .grouped import grouped_gram, grouped_sum, row_dot
 from .linalg import add_symmetric_product
+from .memory import block
 
 
 def _blocks(task: Tensor, size: int) -> Iterator[tuple[Tensor, list[tuple[int, slice]]]]:
@@ -34,7 +35,7 @@ def summarise(
     The features a of some rows of X are `features(*arguments)(rows)`. A third result, (N, norms),
     holds the squared norms of `norms` equal parts of each aᵢ. No more than a block of them is ever held.
     """
-    (T, n), size = shape, max(512, 2**19 // shape[1])
+    (T, n), size = shape, max(512, block(X, 2**19) // shape[1])
 
     def squared(A: Tensor) -> Tensor:
         return A.unflatten(1, (norms, -1)).square().sum(2) if norms else A.new_zeros(len(A), 0)

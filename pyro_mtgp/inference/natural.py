@@ -1,6 +1,5 @@
 """Natural gradients for Pyro's SVI."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,8 +7,10 @@ import pyro
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
+from torch.optim.adam import adam
 
 from ..algebra.natural import natural_step
+from ..processes.prior import total
 from ..processes.sites import constraint_of
 from ..processes.variational import Factor
 
@@ -30,56 +31,72 @@ class NaturalGradient(PyroOptim):
                 raise ValueError(f"`{name}` must be a number, zero or more, but is {rate!r}.")
         super().__init__(torch.optim.Adam, {"lr": adam_lr})
         self.lr, self.adam_lr = lr, adam_lr
-        self._adam: torch.optim.Adam | None = None
-        self._last: dict[Tensor, tuple[Tensor, Tensor, float]] = {}
+        self._moments: dict[Tensor, dict[str, Tensor]] = {}
+        self._last: dict[Tensor, list[Tensor]] = {}
+        """For each L: the last change of its m, the L before that, and the slope of the loss along that change."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that it keeps between steps."""
+        return [x for own in (*(own.values() for own in self._moments.values()), *self._last.values()) for x in own]
+
+    def __call__(self, params: Iterable[Tensor], *_args: Any, **_kwargs: Any) -> None:
+        self.step(params, self.lr, self.adam_lr)
 
     @torch.no_grad()
-    def __call__(self, params: Iterable[Tensor], *_args: Any, **_kwargs: Any) -> None:
+    def step(self, params: Iterable[Tensor], lr: Any, adam_lr: Any) -> None:
+        """At these rates, which may be tensors."""
         pairs, others = split_parameters(params)
-        gradients = [p.grad for p in others + [p for m, L, _ in pairs for p in (m, L)]]
-        finite = all(math.isfinite(g.sum()) for g in gradients if g is not None)
-        overshot = [(m, L) for m, L, _ in pairs if L in self._last and (not finite or self._overshot(m, L))]
+        sums = [p.grad.sum() for p in others + [p for m, L, _ in pairs for p in (m, L)] if p.grad is not None]
+        finite = not sums or bool(total(sums).isfinite())
+        for m, L, _ in pairs:
+            if L not in self._last:
+                self._last[L] = [torch.zeros_like(m), L.clone(), m.new_zeros(())]
+        overshot = [(m, L) for m, L, _ in pairs if not finite or self._overshot(m, L)]
         for m, L in overshot:
             change, earlier, slope = self._last[L]
-            self._last[L] = (change / 2, earlier, slope / 2)
-            m.sub_(change / 2)
+            m.sub_(change.div_(2))
             L.add_(earlier).div_(2)
+            slope.div_(2)
         if finite and not overshot:
             for m, L, overlap in pairs:
-                self._step_q(m, L, overlap)
-            self._step_others(others)
+                self._step_q(m, L, overlap, lr)
+            if others and self.adam_lr:
+                self._step_others(others, adam_lr)
 
     def _overshot(self, m: Any, L: Tensor) -> bool:
         """Whether the loss now climbs along the last step far more steeply than it fell at its start."""
         change, _, slope = self._last[L]
-        return float((m.grad * change).sum()) > max(1.0, -100 * slope)
+        return bool((m.grad * change).sum() > (-100 * slope).clamp(min=1))
 
-    def _step_q(self, m: Any, L: Any, overlap: int) -> None:
-        change, new_L = natural_step(L, m.grad, L.grad, self.lr)
-        # Blocks move at once, and each would make up the whole residual of the rows that they share.
-        change = change / max(1.0, self.lr * overlap / 1.5) if overlap > 1 else change
-        self._last[L] = (change, L.data, float((m.grad * change).sum()))
+    def _step_q(self, m: Any, L: Any, overlap: int, lr: Any) -> None:
+        change, new_L = natural_step(L, m.grad, L.grad, lr)
+        if overlap > 1:  # blocks move at once, and each would make up the whole residual of the rows that they share
+            change = change / (m.new_full((), overlap / 1.5) * lr).clamp(min=1)
+        for kept, value in zip(self._last[L], (change, L.data, (m.grad * change).sum()), strict=True):
+            kept.data = value
         m.add_(change)
         L.data = new_L
 
-    def _step_others(self, params: list[Tensor]) -> None:
-        if not params or not self.adam_lr:
-            return
-        if self._adam is None:
-            self._adam = torch.optim.Adam(params, fused=True)
+    def _step_others(self, params: list[Any], lr: Any) -> None:
         for p in params:
-            if p not in self._adam.state and self._state_waiting_to_be_consumed:
-                self._adam.state[p] = self._state_waiting_to_be_consumed.pop(pyro.get_param_store().param_name(p), {})
-        self._adam.param_groups[0].update(params=params, lr=self.adam_lr)
-        self._adam.step()
+            if p not in self._moments:
+                saved = self._state_waiting_to_be_consumed.pop(pyro.get_param_store().param_name(p), {})
+                zeros = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+                start = zeros | {"step": p.new_zeros((), dtype=torch.float32)}
+                self._moments[p] = {key: x.copy_(saved.get(key, x)) for key, x in start.items()}
+        means, squares, counts = map(list, zip(*(self._moments[p].values() for p in params), strict=True))
+        # torch's optimiser class would import its compiler, which takes longer than a small fit.
+        settings: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": lr, "fused": True}
+        adam(params, [p.grad for p in params], means, squares, [], counts, amsgrad=False, maximize=False, **settings)
 
     def get_state(self) -> dict[str, Any]:
-        states = self._adam.state.items() if self._adam else ()
-        return {pyro.get_param_store().param_name(p): {k: v.clone() for k, v in s.items()} for p, s in states}
+        name = pyro.get_param_store().param_name
+        return {name(p): {key: x.clone() for key, x in own.items()} for p, own in self._moments.items()}
 
     def set_state(self, state_dict: dict[str, Any]) -> None:
-        self._adam = None
-        super().set_state(state_dict)
+        self._moments = {}
+        super().set_state(dict(state_dict))
 
 
 def split_parameters(params: Iterable[Tensor]) -> tuple[list[tuple[Tensor, Tensor, int]], list[Tensor]]:

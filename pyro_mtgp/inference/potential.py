@@ -65,9 +65,8 @@ def map_draws(
     function: Callable[[dict[str, Tensor]], dict[str, Tensor]],
     draws: dict[str, Tensor],
     lead: torch.Size,
-    taped: bool = True,
 ) -> dict[str, Tensor]:
-    """`function` of each draw. The first dimensions, `lead`, count draws. Unless it is random, it may be `taped`."""
+    """`function` of each draw. The first dimensions, `lead`, count draws."""
     names: list[str] = []
 
     def flat(*values: Tensor) -> list[Tensor]:
@@ -75,7 +74,7 @@ def map_draws(
         names[:] = found
         return list(found.values())
 
-    run, results = Taped(flat) if taped and lead.numel() > 20 else flat, list[Tensor]()
+    run, results = Taped(flat) if lead.numel() > 20 else flat, list[Tensor]()
     with torch.no_grad():
         for index in np.ndindex(*lead):
             parts = run(*(value[index] for value in draws.values()))

@@ -69,7 +69,8 @@ class Kernel(Parameterised):
         """The covariance matrix, (N, M), at the values that this kernel holds."""
         a = as_inputs(X)
         self.sized(a.shape[-1])
-        return self.covariance(a, a if X2 is None else as_inputs(X2, "X2", a.shape[-1]))
+        kernel = self.bind({path: value.to(a.device) for path, value in self.tensors().items()})
+        return kernel.covariance(a, a if X2 is None else as_inputs(X2, "X2", a.shape[-1], a))
 
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum.of(self, other) if isinstance(other, Kernel) else NotImplemented

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ..checks import as_tensor, holds, is_single, require_finite
+from ..devices import CPU, moved, on
 
 R = TypeVar("R", bound="Parameterised")
 
@@ -30,6 +31,15 @@ class Hyper:
     """Whether `value` came with a gradient, which learning a copy of it would cut."""
     single: bool = False
     """Whether `value` came in single precision."""
+    _copies: dict[torch.device, "Hyper"] = field(default_factory=dict, init=False, repr=False)
+
+    def to(self, device: torch.device) -> "Hyper":
+        if self.value.device == device:
+            return self
+        if device not in self._copies or self.value.requires_grad:
+            value, constraint, prior = moved((self.value, self.constraint, self.prior), device)
+            self._copies[device] = replace(self, value=value, constraint=constraint, prior=prior)
+        return self._copies[device]
 
     @property
     def shape(self) -> torch.Size:
@@ -38,9 +48,9 @@ class Hyper:
 
 def _centre(prior: Any) -> Tensor:
     """A repeatable starting point under `prior`: the draw of middling size, which is no saddle as zero can be."""
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), on(CPU):
         torch.default_generator.manual_seed(0)
-        draws = prior.sample((101,)).double()
+        draws = moved(prior, CPU).sample((101,)).double()
     if (draws > 0).all() and prior.event_dim == 0:
         return draws.median(0).values
     distance = (draws - draws.median(0).values).reshape(len(draws), -1).norm(dim=1)
@@ -66,7 +76,8 @@ def hyper(
             raise ValueError(f"The prior of `{name}` allows negative values. Use one such as LogNormal or Gamma.")
         result = Hyper(torch.empty(prior.shape()), constraint, prior.to_event())
         result = result if shape is None else shaped(result, name, shape)
-        return replace(result, value=_centre(prior.expand(shape) if shape and not prior.shape() else prior))
+        start = _centre(prior.expand(shape) if shape and not prior.shape() else prior)
+        return replace(result, value=start, prior=moved(result.prior, CPU))
     if isinstance(given, Hyper):
         result = replace(given, constraint=constraint)
     else:

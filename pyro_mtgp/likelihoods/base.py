@@ -48,7 +48,7 @@ class Likelihood(dist.TorchDistribution):
 
     def observed(self, y: Any, name: str = "obs") -> Tensor:
         """`y` in float64, checked whether or not Pyro's validation is on."""
-        y = as_tensor(y, name)
+        y = as_tensor(y, name, self.like)
         if y.shape[y.dim() - self.event_dim :] != self.event_shape:
             raise ValueError(f"`{name}` has shape {tuple(y.shape)}, but each row needs {tuple(self.event_shape)}.")
         require_rows(y[(..., *[0] * self.event_dim)] if self.event_dim else y, name, self.batch_shape[-1])
@@ -57,6 +57,11 @@ class Likelihood(dist.TorchDistribution):
             first = y.expand(inside.shape + self.event_shape)[~inside][0].tolist()
             raise ValueError(f"`{name}` holds {first}, which is outside the likelihood's support. {self._remedy()}")
         return y
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor on its device."""
+        return self.f.flat.task
 
     def _remedy(self) -> str:
         return f"Recode it to lie in {self.support}, or choose another likelihood."

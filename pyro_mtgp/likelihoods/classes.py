@@ -115,14 +115,14 @@ class Ordinal(Classes):
 
     def __init__(self, f: Latent, cutpoints: Any, *, scores: Any = None) -> None:
         require_latent(f)
-        self.cutpoints = c = as_tensor(cutpoints, "cutpoints")
+        self.cutpoints = c = as_tensor(cutpoints, "cutpoints", f.mean)
         if c.dim() == 0 or c.shape[-1] == 0 or (c.dim() > 1 and c.shape[-2] not in (1, f.shape[-1])):
             raise ValueError(f"`cutpoints` has shape {tuple(c.shape)}. Pass a vector, or a row of them for each row.")
         # A sampler's proposal may close a gap or overflow, which is a divergence and no error.
         if not (holds(~(c.diff() < 0)) if c.requires_grad else holds(c.diff() > 0) and holds(c.isfinite())):
             raise ValueError("`cutpoints` must be finite and rising. To learn them, use constraints.ordered_vector.")
         count = c.shape[-1] + 1
-        self.scores = torch.arange(count).to(c) if scores is None else as_tensor(scores, "scores")
+        self.scores = torch.arange(count).to(c) if scores is None else as_tensor(scores, "scores", c)
         if self.scores.shape != (count,):
             raise ValueError(f"`scores` has shape {tuple(self.scores.shape)}. Pass one for each of {count} classes.")
         self.support = constraints.integer_interval(0, count - 1)

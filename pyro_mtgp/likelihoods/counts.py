@@ -116,7 +116,7 @@ class Binomial(_Counts):
 
     def __init__(self, f: Latent, trials: Any) -> None:
         require_latent(f)
-        self.trials = n = as_tensor(trials, "trials")
+        self.trials = n = as_tensor(trials, "trials", f.mean)
         require_rows(n, "trials", f.shape[-1], constant=True)
         if not holds(constraints.nonnegative_integer.check(n)):
             raise ValueError("`trials` must hold whole numbers, zero or more.")

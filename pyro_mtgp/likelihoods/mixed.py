@@ -34,6 +34,10 @@ class Stitched(Likelihood):
             raise ValueError("These tasks have different numbers of latent values. Predict one `task` at a time.")
         return self.f.at(self._order)
 
+    @property
+    def like(self) -> Tensor:
+        return self._order
+
     def _joined(self, values: Sequence[Tensor]) -> Tensor:
         return along_rows(list(values), -1)[..., self._order]
 

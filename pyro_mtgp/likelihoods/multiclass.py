@@ -74,7 +74,7 @@ class RobustMax(_Unordered):
     """Labels 0 to C - 1: the class with the largest f, or with probability `epsilon` any of the others."""
 
     def __init__(self, f: LatentMatrix, epsilon: Any = 1e-3) -> None:
-        self.epsilon = e = as_tensor(epsilon, "epsilon")
+        self.epsilon = e = as_tensor(epsilon, "epsilon", f.mean)
         super().__init__(f, e[..., :1] if e.dim() else e)
         require_rows(e, "epsilon", f.shape[-2], constant=True)
         if not holds(~((e < 0) | (e > 1)) if e.requires_grad else (e > 0) & (e < 1)):

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..algebra.memory import block
 from ..checks import as_inputs, as_tasks, require_count
 from .latent import Latent, floored
 from .matrix import LatentMatrix
@@ -17,10 +18,10 @@ _BLOCK_ELEMENTS = 2**19
 
 def blocks(fn: Callable[[Tensor, Tensor], Sequence[Tensor]], X: Tensor, task: Tensor, width: int) -> Sequence[Tensor]:
     """`fn` on blocks of rows small enough for the cache, when it takes `width` numbers a row."""
-    count = round(len(X) / max(512, _BLOCK_ELEMENTS // width))
+    count = round(len(X) / max(512, block(X, _BLOCK_ELEMENTS) // width))
     if count <= 1:
         return fn(X, task)
-    parts = [fn(*block) for block in zip(X.chunk(count), task.chunk(count), strict=True)]
+    parts = [fn(*rows) for rows in zip(X.chunk(count), task.chunk(count), strict=True)]
     return [torch.cat(part, -1) for part in zip(*parts, strict=True)]
 
 
@@ -57,7 +58,7 @@ class LatentFunction:
 
     def __call__(self, X: Any, task: Any = None) -> Any:
         """A `Latent` for a vector of tasks, (N,), and a `LatentMatrix` for a matrix of them, (N, C)."""
-        X = as_inputs(X, width=self.width)
+        X = as_inputs(X, width=self.width, like=self.particles[0].prior.terms[0].W)
         task = as_tasks(task, X, self.num_tasks, matrix=True)
         if task.dim() == 1:
             return self._latent(*self.marginals(X, task), X, task)
@@ -110,7 +111,7 @@ class LatentFunction:
         functions = [self.single().draw_function(like) for _ in range(require_count(count, "count"))]
 
         def evaluate(X: Any, task: Any = None) -> Tensor:
-            X = as_inputs(X, width=self.width)
+            X = as_inputs(X, width=self.width, like=like)
             task = as_tasks(task, X, self.num_tasks)
             return blocks(lambda *rows: [torch.stack([f(*rows) for f in functions])], X, task, FEATURES)[0]
 

@@ -27,6 +27,7 @@ class InducedProcess(Process):
 
     inducing: Hyper
     width: int
+    like: Tensor
 
     def __init__(
         self, name: str, kernel: Kernel | MultitaskKernel, inducing: Any, *, mean: Any = None, jitter: float = JITTER
@@ -36,7 +37,8 @@ class InducedProcess(Process):
             raise ValueError(f"`jitter` is a small share of the prior variance, such as 1e-6, but is {jitter!r}.")
         self.jitter, self.inducing = jitter, _read_inducing(inducing)
         self.M, self.width = self.inducing.shape
-        starts = {path: h.value[(0,) * h.particles].detach() for path, h in self.hypers(self.width).items()}
+        hypers, Z = self.hypers(self.width).items(), self.inducing.value
+        starts = {path: h.value[(0,) * h.particles].detach().to(Z.device) for path, h in hypers}
         self.layout = Prior(self.recipes(self.width), starts).terms  # for their sizes alone
         self.num_latent = sum(term.size for term in self.layout)
         require_factor_fits(len(self.layout), self.M, "Use fewer `inducing` inputs.")

@@ -102,7 +102,7 @@ class Latent:
         return Latent(*moments, sources, self.task[rows], self.num_tasks, self.dtype)
 
     def _operand(self, value: Any) -> Tensor:
-        value = as_tensor(value, "the operand")
+        value = as_tensor(value, "the operand", self.mean)
         require_rows(value, "the operand", self.shape[-1], constant=True)
         return value
 

@@ -48,14 +48,14 @@ class JointProcess(Process):
         `noise` is a variance: one number, one for each task or one for each row, as in `Gaussian`.
         """
         _require_no_plate(self.name)
-        dtype, X = torch.float32 if is_single(X) else torch.float64, as_inputs(X, width=self.width)
-        task, given, plates = as_tasks(task, X, self.num_tasks), as_tensor(noise, "noise"), plate_shape()
+        dtype, X = torch.float32 if is_single(X) else torch.float64, as_inputs(X, width=self.width, like=self.like)
+        task, given, plates = as_tasks(task, X, self.num_tasks), as_tensor(noise, "noise", X), plate_shape()
         if plates.numel() > 1 and given.shape == plates:  # a scalar, with the plates' dimensions alone
             given = given[..., None]
         noise = as_noise(given, "noise", task, self.num_tasks, by)
         by_row = noise is given and noise.shape[-1:].numel() > 1
         noises = by_particle(noise.expand(*noise.shape[:-1], len(task)), task.shape, "noise")
-        inputs, priors = by_particle(X, X.shape[-2:], "X"), self.priors(X.shape[-1])
+        inputs, priors = by_particle(X, X.shape[-2:], "X"), self.priors(X.shape[-1], X.device)
         for name, values in (("X", inputs), ("noise", noises)):
             if len(values) not in (1, plates.numel()):
                 raise ValueError(f"`{name}` has too many dimensions. Pass one row of it for each observation.")
@@ -97,7 +97,7 @@ class Marginal(dist.TorchDistribution):
         return other
 
     def observed(self, y: Any, name: str = "obs") -> Tensor:
-        y = as_tensor(y, name)
+        y = as_tensor(y, name, self.rows.X)
         if not torch.jit.is_tracing() and y.shape != self.event_shape:
             raise ValueError(
                 f"`{name}` has shape {tuple(y.shape)}, but `X` has {self.event_shape[0]} rows. "

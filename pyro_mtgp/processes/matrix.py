@@ -77,7 +77,7 @@ class LatentMatrix:
 
     def _operand(self, value: Any) -> Tensor:
         """(..., N, C), from one number, one for each column, or one for each value."""
-        value, (N, C) = as_tensor(value, "the operand"), self.shape[-2:]
+        value, (N, C) = as_tensor(value, "the operand", self.flat.mean), self.shape[-2:]
         rows, columns = (1, 1, *value.shape)[-2:]
         if rows not in (1, N) or columns not in (1, C):
             raise ValueError(

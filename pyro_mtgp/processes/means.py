@@ -54,7 +54,7 @@ class LinearMean(Mean):
         )
 
     def __call__(self, X: Tensor, task: Tensor) -> Tensor:
-        return self.intercept[task] + torch.linalg.vecdot(self.slope[task], X - self.origin)
+        return self.intercept[task] + torch.linalg.vecdot(self.slope[task], X - self.origin.to(X))
 
 
 class FunctionMean(Mean):

@@ -10,6 +10,7 @@ from pyro.nn import PyroModule
 from torch import Tensor
 
 from ..algebra.memory import keep_heap
+from ..devices import device_of
 from ..kernels.base import Kernel
 from ..kernels.hyper import Hyper, Parameterised
 from ..kernels.tasks import Independent, MultitaskKernel, Term
@@ -114,6 +115,11 @@ class Process:
         self.inducing: Hyper | None = None
         self._recipes: dict[int, dict[str, Any]] = {}
 
+    @property
+    def like(self) -> Tensor | None:
+        """A tensor on the device where it works, if inducing inputs set that."""
+        return None if self.inducing is None else self.inducing.to(device_of(self.inducing.value)).value
+
     def recipes(self, width: int) -> dict[str, Any]:
         """The kernel and any mean, checked against inputs of `width` columns, by their paths' prefix."""
         if width not in self._recipes:
@@ -127,9 +133,9 @@ class Process:
         hypers = {path: owner.hypers[key] for prefix, recipe in recipes for path, owner, key in recipe.walk(prefix)}
         return hypers if self.inducing is None else hypers | {"inducing": self.inducing}
 
-    def priors(self, width: int) -> list[Prior]:
+    def priors(self, width: int, device: torch.device) -> list[Prior]:
         """Reads every hyperparameter. There is one prior, unless vectorised particles differ in them."""
-        values = {path: self.sites.read(f"{self.name}.{path}", hyper) for path, hyper in self.hypers(width).items()}
+        values = {path: self.sites.read(f"{self.name}.{path}", h.to(device)) for path, h in self.hypers(width).items()}
         module = self.mean.function if isinstance(self.mean, FunctionMean) else None
         if isinstance(module, torch.nn.Module) and not isinstance(module, PyroModule):
             register_module(f"{self.name}.mean", module)

@@ -35,10 +35,14 @@ class SparseGP(InducedProcess):
     ) -> None:
         super().__init__(name, kernel, inducing, mean=mean, jitter=jitter)
         self.site = f"{name}.u"
-        # Pyro's samplers cast every site to the potential's dtype, so a float32 model must stay float32.
-        dtype = torch.float32 if self.inducing.single else torch.float64
-        zeros = self.inducing.value.new_zeros(self.num_latent * self.M, dtype=dtype)
-        self._normal = dist.Normal(zeros, 1.0, validate_args=False)
+        self._normals: dict[torch.device, Any] = {}
+
+    def _normal(self, Z: Tensor) -> Any:
+        if Z.device not in self._normals:
+            # Pyro's samplers cast every site to the potential's dtype, so a float32 model must stay float32.
+            zeros = Z.new_zeros(self.num_latent * self.M, dtype=torch.float32 if self.inducing.single else Z.dtype)
+            self._normals[Z.device] = dist.Normal(zeros, zeros + 1, validate_args=False)
+        return self._normals[Z.device]
 
     def __call__(self) -> InducedFunction:
         """Samples the hyperparameters that have priors, then the whitened u, and returns f."""
@@ -47,10 +51,10 @@ class SparseGP(InducedProcess):
             raise ValueError(
                 f'Call the GP "{self.name}" outside the data plate, as f = gp(), and f(X, task) inside it.'
             )
-        given = [
-            Conditional(prior, factorise(prior, self.jitter), self._normal.loc) for prior in self.priors(self.width)
-        ]
-        standard = StandardNormal(self._normal, self, given)
+        normal = self._normal(self.like)
+        priors = self.priors(self.width, normal.loc.device)
+        given = [Conditional(prior, factorise(prior, self.jitter), normal.loc) for prior in priors]
+        standard = StandardNormal(normal, self, given)
         u, q = sample_with_guide(self.site, standard, {"gp": self})
         v = [part.double() for part in by_particle(u, standard.event_shape, self.site)]
         if len(given) == 1 < len(v):  # draws of u alone share all of the work
@@ -70,7 +74,7 @@ class SparseGP(InducedProcess):
         couples them where tasks mix them, up to 2,000 inducing variables in all.
         """
         name, blocks, factor = self._form(coupled)
-        Z, size = self.inducing.value, self.num_latent * self.M // blocks
+        Z, size = self.like, self.num_latent * self.M // blocks
         m = self.sites.param(f"{name}.m", lambda: Z.new_zeros(blocks, size), constraints.real)
         q = WhitenedNormal(m, self.sites.param(f"{name}.L", lambda: Z.new_ones(blocks, size).diag_embed(), factor))
         return {self.site: pyro.sample(self.site, q, infer={"q": q})}
@@ -97,7 +101,7 @@ class SparseGP(InducedProcess):
             raise ValueError("`f` has another kernel, mean or number of inducing inputs. Give both GPs the same ones.")
         for path, h in hypers.items():
             if not h.fixed and h.prior is None:
-                self.sites.assign(f"{self.name}.{path}", values[path], h.constraint)
+                self.sites.assign(f"{self.name}.{path}", values[path], h.to(self.like.device).constraint)
         name, blocks, factor = self._form(coupled)
         if blocks == 1:
             root = dense_root(q)[None]

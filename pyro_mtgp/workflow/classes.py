@@ -117,6 +117,6 @@ class Labels:
         """Class numbers as their labels, where those are numbers too."""
         for task, labels in enumerate(self.by_task):
             if labels and not is_text(labels) and labels != list(range(len(labels))):
-                own = self.task == task
+                own = self.task.to(numbers.device) == task
                 numbers = numbers.new_tensor(labels)[numbers.where(own, 0).long()].where(own, numbers)
         return numbers

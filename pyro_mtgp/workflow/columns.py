@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_inputs, as_tensor
+from ..devices import CPU
 
 
 def as_frame(value: Any) -> Any:
@@ -56,7 +57,7 @@ def _holds_times(value: Any) -> bool:
 
 
 def read_numbers(value: Any, name: str) -> Tensor:
-    """A float64 copy of `value`, with NaN for nulls. Dates and durations count days."""
+    """A float64 copy of `value` on the CPU, with NaN for nulls. Dates and durations count days."""
     if (frame := as_frame(value)) is None:
         if isinstance(value, np.ma.MaskedArray):
             value = np.ma.filled(value.astype(float), np.nan)
@@ -71,7 +72,7 @@ def read_numbers(value: Any, name: str) -> Tensor:
             )
             return read_numbers(convert(cells.ravel().tolist()), name).reshape(cells.shape)
         timed = isinstance(value, np.ndarray) and value.dtype.kind in "mM"
-        return as_tensor(_days(value) if timed else value, name).detach().clone()
+        return as_tensor(_days(value) if timed else value, name).detach().to(CPU, copy=True)
     columns = []
     for column in frame.iter_columns():
         if column.dtype.is_temporal():
@@ -84,7 +85,7 @@ def read_numbers(value: Any, name: str) -> Tensor:
             raise ValueError(
                 f"`{name}` has the column {column.name!r} of type {column.dtype}. Encode it as numbers, or drop it."
             )
-    numbers = as_tensor(np.stack(columns, 1), name)
+    numbers = as_tensor(np.stack(columns, 1), name).cpu()
     return numbers if column_names(value) else numbers[:, 0]
 
 

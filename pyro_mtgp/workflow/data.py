@@ -34,6 +34,9 @@ class Table:
     def __len__(self) -> int:
         return len(self.task)
 
+    def to(self, device: torch.device) -> "Table":
+        return replace(self, **{name: column.to(device) for name, column in vars(self).items() if column is not None})
+
     def __getitem__(self, rows: Tensor) -> "Table":
         return replace(self, **{name: column[rows] for name, column in vars(self).items() if column is not None})
 

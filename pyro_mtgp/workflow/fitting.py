@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import pyro
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..checks import require_count
+from ..devices import on, read_device
 from ..inference.integrated import METHODS
 from .model import MultitaskGP
 from .posterior import Posterior, TablePosterior
@@ -28,6 +30,7 @@ def fit(
     batch_size: int | None = None,
     coupled: bool | None = None,
     max_steps: int = 10_000,
+    device: Any = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> Posterior:
@@ -44,6 +47,7 @@ def fit(
             the data. Other models choose for themselves, with a plate's `subsample_size`.
         coupled: As in `AutoSVGP`.
         max_steps: Where to stop, with a warning, if the fit has not converged.
+        device: Where to work, such as "cuda". By default it is where the data is. Results are on it too.
         progress: Whether to show a progress bar.
     """
     require_count(max_steps, "max_steps")
@@ -65,6 +69,8 @@ def fit(
             f'`method="{method}"` takes all rows at once, and couples all latent functions. '
             'Leave out `batch_size` and `coupled`, or use method="svi".'
         )
+    arrays = [model.data.X] if isinstance(model, MultitaskGP) else [*args, *kwargs.values()]
+    device = read_device(device or next((x.device for x in arrays if isinstance(x, Tensor) and not x.is_cpu), None))
     with seeded(seed), tqdm(desc="fit", unit=" steps", disable=not progress) as bar, pyro.poutine.block():
 
         def report(steps: int, loss: float) -> None:
@@ -72,15 +78,17 @@ def fit(
             bar.update(steps)
 
         def run(program: Callable[[], Any], restarts: bool = True) -> Trained:
-            if method == "svi":
-                return train(program, max_steps, report, coupled, restarts)
-            return train_integrated(program, method, max_steps, report)
+            with on(device):
+                if method == "svi":
+                    return train(program, max_steps, report, coupled, restarts)
+                return train_integrated(program, method, max_steps, report)
 
         if isinstance(model, MultitaskGP):
             if method != "svi" and model.responses.names != {"bernoulli"}:
                 raise ValueError(
                     f'`method="{method}"` serves likelihood="bernoulli" alone. For any other, use method="svi".'
                 )
+            model = model.to(device)
             batch_size = _batch_size(model, batch_size) if method == "svi" else None
             bar.set_description("choosing a kernel" if model.chooses_kernel else "starting")
             model = choose_kernel(model, report) if model.chooses_kernel else warm_start(model, report)
@@ -90,7 +98,8 @@ def fit(
             trained = run(partial(program, model.data, batch_size=batch_size), model.restarts)
             posterior: Posterior = TablePosterior(model, program, (model.data,), {}, trained)
         else:
-            args, kwargs = copied(args), copied(kwargs)
+            with on(device):
+                args, kwargs = copied(args), copied(kwargs)
             trained = run(partial(model, *args, **kwargs))
             posterior = Posterior(model, model, args, kwargs, trained)
     if not trained.converged:

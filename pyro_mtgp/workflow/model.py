@@ -108,6 +108,8 @@ class MultitaskGP:
         self.kernel = self.defaults.kernel(*responses.across(kernel or Matern52()))
         self.inducing = self._inducing(inducing)
         self._build()
+        if isinstance(X, Tensor):
+            vars(self).update(vars(self.to(X.device)))
 
     @property
     def tasks(self) -> list[Any]:
@@ -150,12 +152,14 @@ class MultitaskGP:
     def covered_by(self, Z: Tensor) -> bool:
         """Whether Z holds every distinct input, where a sparse GP is exact and Z has nothing to learn."""
         distinct = self.scales.distinct
-        return len(Z) >= len(distinct) and len(torch.cat([Z, distinct]).unique(dim=0)) == len(Z.unique(dim=0))
+        return len(Z) >= len(distinct) and len(torch.cat([Z.cpu(), distinct]).unique(dim=0)) == len(Z.unique(dim=0))
 
     def _build(self) -> None:
         self.gp: Any = GP("f", self.kernel, mean=self.mean)
         self.joint: Any = self.gp
+        self._order: Tensor | None = None
         if self.inducing is not None:
+            self.inducing = self.inducing.to(self.data.X.device)
             self.gp, self.joint = SparseGP("f", self.kernel, self.inducing, mean=self.mean), None
             self.noise_gp = self.responses.noise_process(self.defaults, self.inducing)
             if self.gaussian and CollapsedGP.fits(self.gp):
@@ -168,6 +172,10 @@ class MultitaskGP:
         vars(other).update(attributes, sites=Sites())
         other._build()
         return other
+
+    def to(self, device: torch.device) -> Self:
+        """This model with its data on `device`, where it then works."""
+        return self if self.data.X.device == device else self.changed(data=self.data.to(device))
 
     def marginal(self, process: Any = None) -> Marginal:
         """The joint distribution of the training rows at the starting values. It leaves no trace in Pyro."""
@@ -187,7 +195,8 @@ class MultitaskGP:
 
     def _task_noise(self) -> Tensor:
         assert self.noise is not None
-        return stacked(self.sites.read("noise", self.noise)) + NOISE_FLOOR * self.scales.y_sd.square()
+        noise = stacked(self.sites.read("noise", self.noise.to(self.data.X.device)))
+        return noise + NOISE_FLOOR * self.scales.y_sd.square().to(noise.device)
 
     def __call__(self, X: Any = None, task: Any = None, *, batch_size: int | None = None, **beside: Any) -> None:
         """The Pyro model: of the training data, or of y at new rows if `X` is given, with any `exposure` or `trials`.
@@ -196,7 +205,7 @@ class MultitaskGP:
         """
         if X is None:
             return self.run(self.data, batch_size=batch_size)
-        rows = self.schema.new_rows(X, task, **beside)[0]
+        rows = self.schema.new_rows(X, task, **beside)[0].to(self.data.X.device)
         if not self.gaussian:
             return self.run(rows)
         noise, data = self._task_noise(), self.data
@@ -217,14 +226,19 @@ class MultitaskGP:
         """The model of `rows`. With a `joint` process, such as the collapsed one, f is integrated out."""
         if batch_size is not None:
             self.require_inducing()
+        rows = rows.to(device := self.data.X.device)
         if joint or self.inducing is None:
             pyro.sample("y", (joint or self.joint).marginal(rows.X, rows.task, **self._noise_at(rows)), obs=rows.y)
             return
-        noise, parameters = (self._task_noise(), []) if self.gaussian else (None, self.responses.read(self.sites))
+        noise, parameters = (
+            (self._task_noise(), []) if self.gaussian else (None, self.responses.read(self.sites, device))
+        )
         f, g, size, batch = self.gp(), self.noise_gp and self.noise_gp(), len(rows), None
         if batch_size is not None and require_count(batch_size, "batch_size") < size:
-            batch = self.scales.order[torch.randint(size, (batch_size,))]  # a plate would shuffle all N rows
-        with pyro.plate("data", size, subsample=batch) as batch:
+            if self._order is None or self._order.device != device:
+                self._order = self.scales.order.to(device)
+            batch = self._order[torch.randint(size, (batch_size,), device=device)]  # a plate would shuffle all N rows
+        with pyro.plate("data", size, subsample=batch, device=device) as batch:
             rows = rows if len(batch) == size else rows[batch]
             if self.gaussian:
                 pyro.sample("y", self._gaussian(f, rows, noise), obs=rows.y)

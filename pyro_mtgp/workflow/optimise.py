@@ -3,61 +3,19 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-import pyro
 import torch
-from pyro import poutine
 from torch import Tensor
 
 from ..inference.natural import NaturalGradient, split_parameters
+from .loss import Loss
 from .settling import Settler
 from .state import seeded
 
 Report = Callable[[int, float], None]
 """Hears how many more steps were taken, and the loss."""
-
-
-class Loss:
-    """The negative ELBO of a model and guide that take no arguments, for the parameters now in the store."""
-
-    def __init__(self, model: Callable[[], Any], guide: Callable[[], Any], rows: int) -> None:
-        self.model, self.guide, self.rows, self.elbo = model, guide, rows, pyro.infer.Trace_ELBO()
-        self.params = [p for _, p in pyro.get_param_store().named_parameters() if p.requires_grad]
-
-    def value(self) -> float:
-        """The loss, or infinity where the model cannot be evaluated."""
-        with torch.no_grad():
-            return self._guarded(self.elbo.loss)
-
-    def __call__(self) -> float:
-        """The same, with the gradients left in the parameters."""
-        for p in self.params:
-            p.grad = None
-        value = self._guarded(self.elbo.loss_and_grads)
-        return value if all(math.isfinite(p.grad.sum()) for p in self.params if p.grad is not None) else math.inf
-
-    def _guarded(self, evaluate: Any) -> float:
-        try:
-            value = evaluate(self.model, self.guide)
-        except torch.linalg.LinAlgError:
-            return math.inf
-        return value if math.isfinite(value) else math.inf
-
-    def is_deterministic(self) -> bool:
-        """Also raises whatever keeps the model from being evaluated at its start."""
-        with torch.no_grad():
-            guide_trace = poutine.trace(self.guide).get_trace()
-            frames = (
-                f
-                for site in poutine.trace(poutine.replay(self.model, guide_trace)).get_trace().nodes.values()
-                for f in site.get("cond_indep_stack", ())
-            )
-            if any((f.full_size or f.size) != f.size for f in frames):
-                return False
-            return math.isclose(
-                *(self.elbo.loss(self.model, self.guide) for _ in range(2)), rel_tol=1e-11, abs_tol=1e-9
-            )
 
 
 class _LBFGS(torch.optim.LBFGS):
@@ -127,12 +85,11 @@ def stochastic(loss: Loss, steps: int, report: Report) -> tuple[float, bool]:
         with seeded(0):
             return sum(loss.value() for _ in range(10)) / 10
 
-    best, best_params, halvings = progress(), copy_of(loss.params), 0
+    best, best_params, halvings, step = progress(), copy_of(loss.params), 0, loss.stepper(optimiser)
     for done in range(0, steps, window):
-        for _ in range(min(window, steps - done)):
-            if math.isinf(loss()) and all(p.grad is None for p in loss.params):
-                break
-            optimiser(loss.params)
+        with suppress(torch.linalg.LinAlgError):
+            for _ in range(min(window, steps - done)):
+                step()
         value = progress()
         report(window, value)
         gain = (best - value) / loss.rows

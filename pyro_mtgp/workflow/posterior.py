@@ -13,6 +13,7 @@ from pyro.distributions import Delta, Unit
 from torch import Tensor
 
 from ..checks import as_tensor, require_count
+from ..devices import on
 from ..inference.potential import map_draws
 from ..likelihoods.base import Likelihood
 from ..likelihoods.gaussian import Gaussian, LogGaussian
@@ -89,7 +90,8 @@ class Posterior:
             return {site: q.loc + q.colour(values[site]) for site, q in qs.items()}
 
         noise = {
-            f"{gp.name}.u": gp.inducing.value.new_empty(*shape, gp.num_latent * gp.M).normal_() for gp in gps.values()
+            f"{gp.name}.u": torch.randn(*shape, gp.num_latent * gp.M, dtype=torch.float64, device=self.device)
+            for gp in gps.values()
         }
         return self.with_draws(
             draws | (self.with_draws(draws | noise, shape).over_draws(colour) if gps else {}), shape, run
@@ -105,7 +107,7 @@ class Posterior:
 
         with self.running():
             if self.draws or random:
-                return map_draws(at, self.draws, self.shape, taped=not random)
+                return map_draws(at, self.draws, self.shape)
             return {name: value.expand(self.shape + value.shape) for name, value in at({}).items()}
 
     @contextmanager
@@ -130,6 +132,11 @@ class Posterior:
     def _at(self, draw: int) -> Callable[..., Any]:
         """The model at one draw, counted across chains."""
         return self._given({name: value.flatten(0, 1)[draw] for name, value in self.draws.items()})
+
+    @property
+    def device(self) -> torch.device:
+        """Where it was fitted, and where its results are."""
+        return self.trained.snapshot.device
 
     @property
     def _count(self) -> int:
@@ -227,7 +234,9 @@ class Posterior:
 
     def predict(self, *args: Any, site: str | None = None, **kwargs: Any) -> Prediction:
         """Runs the model on new arguments, and describes its observed `site` there."""
-        return Prediction(partial(self._component, self._site(site), copied(args), copied(kwargs)), self._count)
+        with on(self.device):
+            args, kwargs = copied(args), copied(kwargs)
+        return Prediction(partial(self._component, self._site(site), args, kwargs), self._count)
 
     @property
     def tasks(self) -> list[Any]:
@@ -316,7 +325,7 @@ class TablePosterior(Posterior):
         return self._in_units(partial(self._component, "y", (rows,), {}), self._count, rows.task.view(shape))
 
     def leave_one_out(self, site: str | None = None) -> Prediction:
-        return self._in_units(partial(self._left_out, "y"), 1, self.model.data.task)
+        return self._in_units(partial(self._left_out, "y"), 1, self.model.data.task.cpu())
 
     def draw_functions(self, count: int) -> Callable[..., Tensor]:
         """Draws whole latent functions, as a map from (X, task) to (count, ...) that is differentiable in X."""

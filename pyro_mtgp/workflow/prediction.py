@@ -112,7 +112,7 @@ class Prediction:
 
     def log_prob(self, y: Any) -> Tensor:
         """The log predictive density of each value of `y`. It is NaN where y is."""
-        y, first = self._labels.read(y), self._parts[0]
+        y, first = self._labels.read(y).to(self._parts[0].like.device), self._parts[0]
         if y.shape != self.shape + first.event_shape:
             raise ValueError(
                 f"`y` has shape {tuple(y.shape)}, but the predictions have shape {self.shape}. Match them."
@@ -142,7 +142,7 @@ class Prediction:
     @property
     def label(self) -> np.ndarray:
         """The most probable of `classes` at each row."""
-        return np.array(self.classes)[self.probabilities.argmax(-1).numpy()]
+        return np.array(self.classes)[self.probabilities.argmax(-1).numpy(force=True)]
 
     def quantile(self, probability: float) -> Tensor:
         """Exact, except for a likelihood of the user's, where it comes from 2,000 repeatable draws."""
@@ -152,7 +152,7 @@ class Prediction:
         if first.opaque:
             found = self._sorted_draws[math.ceil(probability * len(self._sorted_draws)) - 1]
         elif self._count == 1:
-            found = first.icdf(torch.tensor(probability, dtype=torch.float64))
+            found = first.icdf(first.like.new_tensor(probability, dtype=torch.float64))
         else:
             found = quantile(lambda y: self._average(lambda part: part.cdf(y)), probability, *first.bracket())
         return self._labels.write(self._shaped(found))

@@ -130,27 +130,32 @@ class Responses:
 
     def outputs(self, task: Tensor) -> Tensor:
         """The latent functions of each row, (N,), or (N, C) for multiclass tasks."""
-        first, widths = (self.widths.cumsum(0) - self.widths)[task], self.widths[task]
-        if len(self.labels) == len(self.tasks) or widths.max() == 1:
+        if len(self.labels) == len(self.tasks):
+            return task
+        first, widths = torch.stack([self.widths.cumsum(0) - self.widths, self.widths]).to(task.device)[:, task]
+        if widths.max() == 1:
             return first
         if widths.min() != widths.max():
             raise ValueError("These tasks have different numbers of latent values. Pass one `task` at a time.")
-        return first[:, None] + torch.arange(int(widths[0]))
+        return first[:, None] + torch.arange(int(widths[0]), device=task.device)
 
-    def read(self, sites: Sites) -> list[dict[str, Tensor]]:
+    def read(self, sites: Sites, device: torch.device) -> list[dict[str, Tensor]]:
         """Samples or looks up each group's parameters."""
-        return [{key: stacked(sites.read(key + g.suffix, h)) for key, h in g.parameters.items()} for g in self.groups]
+        return [
+            {key: stacked(sites.read(key + g.suffix, h.to(device))) for key, h in g.parameters.items()}
+            for g in self.groups
+        ]
 
     def likelihood(self, parameters: list[dict[str, Tensor]], f: Any, log_noise: Any, rows: Table) -> Likelihood:
         def part(index: int, rows: Table) -> Likelihood:
-            group, place = self.groups[index], self.place[rows.task]
+            group, place = self.groups[index], self.place.to(rows.X.device)[rows.task]
             latent = [f(rows.X, self.outputs(rows.task))]
             latent += [log_noise(rows.X, place)] if group.name == "heteroscedastic" else []
             return group.likelihood(parameters[index], latent, rows, place)
 
         if len(self.groups) == 1:
             return part(0, rows)
-        parts = [(own, part(index, rows[own])) for index, own in members(self.group[rows.task])]
+        parts = [(own, part(index, rows[own])) for index, own in members(self.group.to(rows.X.device)[rows.task])]
         return parts[0][1] if len(parts) == 1 else Stitched(parts)
 
     def tasks_of(self, site: str) -> list[Any] | None:

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from ..algebra.trajectory import Point
 from ..checks import require_count
+from ..devices import on, read_device
 from ..inference.coordinates import NAMES, Coordinates
 from ..inference.nuts import NUTS
 from ..inference.potential import ModelPotential
@@ -43,6 +44,7 @@ def sample(
     target_accept: float = 0.8,
     max_tree_depth: int = 8,
     cores: int | None = None,
+    device: Any = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> Posterior:
@@ -60,6 +62,7 @@ def sample(
         target_accept: Nearer to one, it takes smaller steps and has fewer divergences.
         max_tree_depth: A draw takes fewer than 2**max_tree_depth gradients.
         cores: How many to share between the chains. By default all.
+        device: As in `fit`. On a GPU the chains run in turn.
     """
     for name, count in {"chains": chains, "draws": draws, "max_tree_depth": max_tree_depth}.items():
         require_count(count, name)
@@ -71,7 +74,8 @@ def sample(
         raise ValueError(f"`coordinates` is {coordinates!r}. Pass one of {list(NAMES)}.")
     if coordinates != "auto" and isinstance(model, MultitaskGP) and model.joint:
         raise ValueError("With Gaussian noise a MultitaskGP integrates u out, so leave out `coordinates`.")
-    init = _fitted(model, args, kwargs, init, seed, progress)
+    init = _fitted(model, args, kwargs, init, seed, device, progress)
+    cores = cores if init.device.type == "cpu" else 1
     held = poutine.condition(partial(init.program, *init.args, **init.kwargs), _held(init, hold))
     total = warmup // 4 + chains * (warmup - warmup // 4 + draws)
     with (
@@ -97,16 +101,21 @@ def sample(
     return posterior
 
 
-def _fitted(model: Any, args: Any, kwargs: Any, init: Posterior | None, seed: int, progress: bool) -> Posterior:
+def _fitted(
+    model: Any, args: Any, kwargs: Any, init: Posterior | None, seed: int, device: Any, progress: bool
+) -> Posterior:
     if init is None:
-        init, args, kwargs = fit(model, *args, seed=seed, progress=progress, **kwargs), (), {}
+        init, args, kwargs = fit(model, *args, seed=seed, device=device, progress=progress, **kwargs), (), {}
     if not isinstance(init, Posterior) or getattr(init.model, "origin", init.model) != getattr(model, "origin", model):
         raise ValueError("`init` must be the result of `fit` or `sample` for this same model.")
+    if device is not None and read_device(device) != init.device:
+        raise ValueError(f"`device` is {device!r}, but `init` was fitted on {init.device}. Leave out one of the two.")
     if isinstance(model, MultitaskGP) and (args or kwargs):
         raise TypeError(f"With `init` and a MultitaskGP, `sample` takes no more arguments, but got {[*args, *kwargs]}.")
     # After minibatches too, Gaussian noise lets u be integrated out.
     program = partial(init.model.run, joint=init.model.joint) if isinstance(model, MultitaskGP) else init.program
-    args, kwargs = (copied(args), copied(kwargs)) if args or kwargs else (init.args, init.kwargs)
+    with on(init.device):
+        args, kwargs = (copied(args), copied(kwargs)) if args or kwargs else (init.args, init.kwargs)
     return type(init)(init.model, program, args, kwargs, init.trained)
 
 

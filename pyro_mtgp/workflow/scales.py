@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..devices import on
 from .data import Table
 
 _SAMPLE = 10_000
@@ -71,8 +72,9 @@ class Scales:
     @cached_property
     def order(self) -> Tensor:
         """All rows, in a repeatable shuffle that keeps those with one input together."""
-        order = self.data.y.argsort()
-        return order[(self._inputs[1] * self.num_tasks + self.data.task)[order].argsort(stable=True)]
+        with on(self.data.X.device):
+            order = self.data.y.argsort()
+            return order[(self._inputs[1] * self.num_tasks + self.data.task)[order].argsort(stable=True)]
 
     def inducing(self, count: int) -> Tensor:
         """Inputs that cover the data, by k-means++ seeding with a few trials at each step."""

@@ -62,6 +62,7 @@ def _term(path: str) -> int:
 def _started(hyper: Hyper, value: Tensor | None) -> Hyper:
     if value is None or hyper.fixed:
         return hyper
+    value = value.to(hyper.value.device)
     if value.dim() < 2:
         return replace(hyper, value=value)
     W = 0.3 * hyper.value  # it may have another rank, and new columns start small

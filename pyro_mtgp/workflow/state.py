@@ -10,42 +10,33 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from ..algebra.tape import holding
 from ..checks import require_count
+from ..devices import device_of, on
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Random numbers from `seed`, with the caller's own stream left where it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(require_count(seed, "seed", least=0))
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices=range(len(gpus))):
+        for generator in (torch.default_generator, *gpus):
+            generator.manual_seed(require_count(seed, "seed", least=0))
         yield
-
-
-@contextmanager
-def holding(values: dict[Tensor, Tensor]) -> Iterator[None]:
-    """Puts copies of `values` in their tensors for a while. A module keeps its own tensors, so a scope cannot."""
-    before = [(p, p.data, p.grad) for p in values]
-    try:
-        for p, value in values.items():
-            p.data, p.grad = value.clone(), None
-        yield
-    finally:
-        for p, data, grad in before:
-            p.data, p.grad = data, grad
 
 
 class Snapshot:
-    """The parameters in the store, and their values, at one moment."""
+    """The parameters in the store, and their values, at one moment, and the default device then."""
 
     def __init__(self) -> None:
-        self.state = pyro.get_param_store().get_state()
+        self.state, self.device = pyro.get_param_store().get_state(), torch.get_default_device()
         self.values = {p: p.detach().clone() for p in self.state["params"].values()}
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """A store of its own, with these values in it. Whatever changes them meanwhile is undone."""
         state = {key: dict(part) for key, part in self.state.items()}
-        with poutine.block(), pyro.get_param_store().scope(state), holding(self.values):
+        with poutine.block(), pyro.get_param_store().scope(state), holding(self.values), on(self.device):
             yield
 
 
@@ -60,11 +51,14 @@ def first_run(model: Callable[[], Any], guide: Callable[[], Any]) -> tuple[Any, 
 
 
 def copied(arguments: Any) -> Any:
-    """A model's arguments with every array copied, so that a later edit of the user's cannot reach a posterior."""
+    """A model's arguments with every array copied, so that a later edit of the user's cannot reach a posterior.
+
+    Tensors on the CPU go to the default device.
+    """
 
     def copy(x: Any) -> Any:
-        return (
-            x.clone() if isinstance(x, Tensor) and not x.requires_grad else x.copy() if isinstance(x, np.ndarray) else x
-        )
+        if isinstance(x, Tensor) and not x.requires_grad:
+            return x.to(device_of(x), copy=True)
+        return x.copy() if isinstance(x, np.ndarray) else x
 
     return {k: copy(v) for k, v in arguments.items()} if isinstance(arguments, dict) else tuple(map(copy, arguments))

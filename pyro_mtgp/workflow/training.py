@@ -19,7 +19,8 @@ from ..inference.integrated import Integrated
 from ..kernels.inputs import Periodic, Stationary
 from ..processes.marginal import Marginal
 from ..processes.sites import all_rows
-from .optimise import Loss, Report, assign, copy_of, quasi_newton, stochastic
+from .loss import Loss
+from .optimise import Report, assign, copy_of, quasi_newton, stochastic
 from .scales import spread
 from .state import Snapshot, first_run
 
