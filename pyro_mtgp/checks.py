@@ -1,6 +1,6 @@
 """Arguments as users give them, turned into tensors or refused with the argument's name."""
 
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
@@ -47,6 +47,11 @@ def require_count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"`{name}` must be a whole number, {least} or more, but is {value!r}.")
     return int(value)
+
+
+def require_share(value: Any, name: str) -> None:
+    if not (isinstance(value, Real | Tensor) and 0 < float(value) < 1):
+        raise ValueError(f"`{name}` must lie between 0 and 1, such as 0.9, but is {value!r}.")
 
 
 def as_inputs(X: Any, name: str = "X", width: int | None = None, like: Tensor | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
+from torch.distributions.transforms import _InverseTransform
 
 CPU = torch.device("cpu")
 
@@ -36,7 +37,9 @@ def moved(x: Any, device: torch.device) -> Any:
         return x if all(a is b for a, b in zip(parts, x, strict=True)) else type(x)(parts)
     if not isinstance(x, Distribution | Transform | constraints.Constraint):
         return x
-    changed = {name: new for name, old in vars(x).items() if (new := moved(old, device)) is not old}
+    # A transform caches its inverse, which points back at it.
+    own = vars(x) | ({"_inv": None} if isinstance(x, Transform) and not isinstance(x, _InverseTransform) else {})
+    changed = {name: new for name, old in own.items() if (new := moved(old, device)) is not old}
     if changed:
-        vars(x := copy.copy(x)).update(changed)
+        vars(x := copy.copy(x)).update(own | changed)
     return x

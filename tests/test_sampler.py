@@ -94,6 +94,18 @@ def test_gaussian_noise_is_collapsed_unless_u_has_another_use():
     assert coordinates(penalised, "auto")[1].name == "recentred"
 
 
+def test_a_symmetry_at_the_fit_alone_is_not_used():
+    def gated(f):
+        gate = pyro.sample("gate", dist.Normal(WIDE.loc, 0.2))
+        pyro.factor("penalty", -(gate**2) * f.mean**4)
+        return mt.Gaussian(f, NOISE)
+
+    assert coordinates(gated, "auto")[1].name == "recentred"
+    uneven = dist.Normal(WIDE.loc, torch.tensor([[0.1, 0.3]] * 3).double())
+    kernel = mt.ICM(mt.Matern52(WIDE, mt.fixed(1.0)), 3, rank=2, W=uneven, diagonal=WIDE)
+    assert not coordinates(lambda f: mt.Gaussian(f, 1e4), "auto", kernel=kernel)[1].turns.triangles
+
+
 def test_w_is_held_at_one_rotation_only_where_its_prior_allows():
     def turns(prior):
         kernel = mt.ICM(mt.Matern52(WIDE, mt.fixed(1.0)), 3, rank=2, W=prior, diagonal=WIDE)

@@ -190,3 +190,30 @@ def test_a_chain_that_fails_says_why(labels):
 
     with pytest.raises(RuntimeError, match=r"(?s)A chain failed.*no licence"):
         mt.sample(model, warmup=0, draws=5, cores=2, progress=False)
+
+
+def test_masked_rows_are_not_scored_and_deterministic_sites_are_kept():
+    gp, seen = mt.SparseGP("f", mt.Matern52(dist.LogNormal(0.0, 1.0)), mt.fixed([0.0, 3.0])), torch.arange(6) != 2
+
+    def model():
+        f = gp()
+        pyro.deterministic("ends", f([0.0, 5.0]).mean)
+        with pyro.plate("data", 6), pyro.poutine.mask(mask=seen):
+            pyro.sample("y", mt.Gaussian(f(torch.arange(6)), 1.0), obs=torch.where(seen, 1.0, -999.0))
+
+    data = mt.sample(model, chains=1, **SHORT).to_arviz()
+    assert data.log_likelihood["y"].shape == (1, 30, 5) and data.log_likelihood["y"].min() > -10
+    assert data.posterior["ends"].shape == (1, 30, 2)
+
+
+def test_models_that_nuts_would_get_wrong_are_refused():
+    def bounded():
+        top = pyro.sample("top", dist.LogNormal(0.0, 0.5))
+        pyro.sample("y", dist.Normal(pyro.sample("b", dist.Uniform(0.0, top)), 1.0), obs=torch.tensor(0.3))
+
+    def noisy():
+        pyro.sample("y", dist.Normal(pyro.sample("b", dist.Normal(0.0, 1.0)) + torch.rand(()), 1.0), obs=torch.ones(()))
+
+    for model, message in ((bounded, 'bounds of the site "b"'), (noisy, "at random")):
+        with pytest.raises(ValueError, match=message):
+            mt.sample(model, **SHORT)

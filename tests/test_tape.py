@@ -34,6 +34,10 @@ FUNCTIONS = {
     "a mask": lambda x: [x[x > 0].mean().nan_to_num()],
     "a number read out": lambda x: [CONSTANT * x[0].item()],
     "a list read out": lambda x: [CONSTANT * x.tolist()[1]],
+    "a new tensor": lambda x: [x + torch.tensor([-5.0 * (x[0] > 1.5)])],
+    "a new tensor, by the old name": lambda x: [x + torch.Tensor([-5.0 * (x[0] > 1.5)])],
+    "a split": lambda x: [CONSTANT.tensor_split(1 + (x[:1] > 1.5).long())[1].sum() + x],
+    "counts": lambda x: [(x > 1.5).unique(return_counts=True)[1].double().mean() + x],
     "NumPy": lambda x: [torch.from_numpy(np.sort(x.numpy()))],
 }
 
@@ -72,9 +76,10 @@ def test_state_that_no_tape_sees_is_noticed():
 def test_state_that_changes_late_is_noticed_too():
     shift = 0.0
     taped = Taped(lambda x: [x + shift])
-    for i, x in enumerate(torch.randn(220, 6).double()):
-        shift = float(i > 120)
-        last = taped(x)[0] - x
+    with pytest.warns(UserWarning, match="out of date"):
+        for i, x in enumerate(torch.randn(220, 6).double()):
+            shift = float(i > 120)
+            last = taped(x)[0] - x
     assert last.round().eq(1).all()
 
 

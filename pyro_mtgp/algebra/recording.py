@@ -17,7 +17,9 @@ MAX_BYTES = 2**27
 """Of a call's temporaries on a CPU. Beyond this, Python is a small part of its time."""
 
 P = ParamSpec("P")
-_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_NUMBER_READERS = (Tensor.__float__, Tensor.__int__, Tensor.__index__)
+_MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _SHAPE_ONLY = {f"{a}{kind}{b}" for kind in ("zeros", "ones", "empty", "full") for a, b in (("new_", ""), ("", "_like"))}
 
 
@@ -62,6 +64,8 @@ class _Recorder(TorchDispatchMode):
         return self.run(op, args, kwargs or {})
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(op, "namespace", "") == "c10d":  # a replay that missed would send its message twice
+            self.room = -1
         if self.paused or self.room < 0:
             return op(*args, **kwargs)
         self.paused = True
@@ -89,8 +93,16 @@ class _Readers(TorchFunctionMode):
     """Notes the reads that pass by torch's dispatcher."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _READERS and isinstance(mode := _get_current_dispatch_mode(), _Recorder):
-            mode.run(Tensor.tolist, args[:1], {})
+        if isinstance(mode := _get_current_dispatch_mode(), _Recorder):
+            read = args[:1] if function in _READERS else ()
+            if function in _MAKERS:
+                read = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
+            elif function in (torch.tensor_split, Tensor.tensor_split):
+                read = args[1:], kwargs
+            elif function in _NUMBER_READERS:
+                mode.run(torch.ops.aten._local_scalar_dense.default, args, {})
+            for x in (x for x in tree_leaves(read) if isinstance(x, Tensor)):
+                mode.run(Tensor.tolist, (x,), {})
         return function(*args, **kwargs or {})
 
 

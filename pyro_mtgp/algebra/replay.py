@@ -86,16 +86,14 @@ class _Program:
         made = self.graph.call_function(operator.call, (self.constant(getattr(call.op, "_op", call.op)), *args), kwargs)
         if call.mutates or call.random:  # even an unused draw moves the generator on
             self.effects.add(made)
-        if isinstance(call.result, View):
-            self.own(call.result, made)
-            if torch.Tag.dynamic_output_shape in getattr(call.op, "tags", ()):
-                self.guard(self.graph.call_function(getattr, (made, "shape")), call.result.tensor.shape)
-        elif views_in(call.result):
-            for i, part in enumerate(call.result):
-                if part is not None:
-                    self.own(part, self.graph.call_function(operator.getitem, (made, i)))
-        else:
-            self.guard(made, call.result)
+        if not views_in(call.result):
+            return self.guard(made, call.result)
+        for i, part in enumerate([call.result] if isinstance(call.result, View) else call.result):
+            if part is not None:
+                node = made if part is call.result else self.graph.call_function(operator.getitem, (made, i))
+                self.own(part, node)
+                if torch.Tag.dynamic_output_shape in getattr(call.op, "tags", ()):
+                    self.guard(self.graph.call_function(getattr, (node, "shape")), part.tensor.shape)
 
     def guard(self, node: fx.Node, recorded: Any) -> None:
         self.effects.add(self.graph.call_function(_expect, (node, self.constant(recorded))))

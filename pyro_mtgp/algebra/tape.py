@@ -1,5 +1,6 @@
 """A function of tensors that is recorded while it runs, and replayed from then on."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from .recording import fresh, record
 from .replay import Missed, Replay, replay
 
 MAX_TAPES = 6
+_STALE = (
+    "The model has changed in a way that torch cannot see, so its recent evaluations may have been "
+    "out of date. Make it depend on its sites, parameters and arguments alone."
+)
 
 
 class _Tape(NamedTuple):
@@ -97,6 +102,8 @@ class Taped:
             self.trial, self.tapes = None, [tape, *self.tapes]
             if not all(map(_agree, replayed, outputs)):  # it reads something that no tape sees
                 self._give_up()
+                if recorded_on is None:
+                    warnings.warn(_STALE, stacklevel=2)
         return outputs
 
     def __reduce__(self) -> Any:

@@ -46,7 +46,10 @@ class Collapsed:
 
     def is_exact(self, values: dict[str, Tensor]) -> bool:
         """Whether u is used in no other way, judged by p(u, θ, y) = p(θ, y) q(u) at these values of θ."""
-        trace = poutine.trace(poutine.condition(self, values)).get_trace()
+        try:
+            trace = poutine.trace(poutine.condition(self, values)).get_trace()
+        except torch.linalg.LinAlgError:
+            return False
         if (q := trace.nodes["_RETURN"]["value"]) is None:
             return False
         marginal = trace.log_prob_sum() - 0.5 * len(self.zeros) * LOG_2PI - q.log_det()

@@ -1,6 +1,7 @@
 """Choosing what the sampler moves, given a fit and a pilot run."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -8,10 +9,12 @@ from typing import Any, Self
 import torch
 from pyro import poutine
 from torch import Tensor
+from torch.distributions import biject_to
 
 from ..algebra.adaptation import cloud, has_moved, steps_needed
 from ..algebra.trajectory import Point
 from ..processes.collapsed import CollapsedGP, collapsed_cost
+from ..processes.sites import AtSites
 from .collapse import Collapsed
 from .potential import ModelPotential, map_draws
 from .recentre import Recentre
@@ -20,6 +23,34 @@ from .rotation import Turns
 NAMES = ("auto", "recentred", "whitened")
 _OVERHEAD = 2e7
 """Operations that take as long as the calls to torch in one gradient."""
+
+
+def _nudged(sites: dict[str, Any], values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`values`, moved part of the way to a draw from their priors."""
+    moved = {}
+    for name, value in values.items():
+        transform = biject_to((prior := sites[name]["fn"]).support)
+        z = transform.inv(value)
+        try:
+            step = 0.3 * (transform.inv(prior.sample().to(value)) - z)
+        except NotImplementedError:  # an improper prior
+            step = 0.3 * torch.randn_like(z)
+        moved[name] = transform(z + step.nan_to_num().clamp(-1, 1))
+    return moved
+
+
+def _require_fixed_supports(model: Callable[[], Any], sites: dict[str, Any], elsewhere: dict[str, Tensor]) -> None:
+    def compare(site: dict[str, Any]) -> None:
+        if (before := sites.get(site["name"])) and site["name"] in elsewhere:
+            old, new = (biject_to(own["fn"].support) for own in (before, site))
+            if not torch.allclose(old(z := old.inv(elsewhere[site["name"]])), new(z), atol=0, equal_nan=True):
+                raise ValueError(
+                    f'The bounds of the site "{site["name"]}" depend on another site, which NUTS cannot follow. '
+                    "Sample it within fixed bounds, and then shift and scale it."
+                )
+
+    with suppress(torch.linalg.LinAlgError):
+        AtSites(compare)(poutine.condition(model, elsewhere))()
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +76,16 @@ class Coordinates:
         theta = {name: site["value"] for name, site in sites.items() if name not in gps}
         means = {name: sites[name]["infer"]["q"].loc.to(sites[name]["fn"].mean.dtype) for name in gps}
         whitened = cls(model, theta | means, gps)
+        # A fit may sit at a special point, such as zero, where a model has a symmetry that it lacks elsewhere.
+        nearby = [_nudged(sites, theta) for _ in range(2)]
+        _require_fixed_supports(model, sites, nearby[0] | means)
         if name == "auto":
-            whitened = replace(whitened, turns=Turns.find(model, whitened.start))
+            whitened = replace(whitened, turns=Turns.find(model, whitened.start, nearby[0] | means))
         if name == "whitened" or not gps or (name == "auto" and not all(map(CollapsedGP.fits, gps.values()))):
             return whitened
         if name == "auto" and len(gps) == 1:
             ((site, mean),) = means.items()
-            if (collapsed := Collapsed(model, site, torch.zeros_like(mean))).is_exact(theta):
+            if all(map((collapsed := Collapsed(model, site, torch.zeros_like(mean))).is_exact, [theta, *nearby])):
                 return replace(whitened, collapsed=collapsed)
         return replace(whitened, recentre=Recentre(model, poutine.replay(model, guide_trace)))
 

@@ -32,13 +32,13 @@ class NaturalGradient(PyroOptim):
         super().__init__(torch.optim.Adam, {"lr": adam_lr})
         self.lr, self.adam_lr = lr, adam_lr
         self._moments: dict[Tensor, dict[str, Tensor]] = {}
-        self._last: dict[Tensor, list[Tensor]] = {}
+        self._last: dict[Tensor, dict[str, Tensor]] = {}
         """For each L: the last change of its m, the L before that, and the slope of the loss along that change."""
 
     @property
     def tensors(self) -> list[Tensor]:
         """All that it keeps between steps."""
-        return [x for own in (*(own.values() for own in self._moments.values()), *self._last.values()) for x in own]
+        return [x for own in (self._moments | self._last).values() for x in own.values()]
 
     def __call__(self, params: Iterable[Tensor], *_args: Any, **_kwargs: Any) -> None:
         self.step(params, self.lr, self.adam_lr)
@@ -51,10 +51,10 @@ class NaturalGradient(PyroOptim):
         finite = not sums or bool(total(sums).isfinite())
         for m, L, _ in pairs:
             if L not in self._last:
-                self._last[L] = [torch.zeros_like(m), L.clone(), m.new_zeros(())]
+                self._last[L] = self._started(L, change=torch.zeros_like(m), earlier=L.clone(), slope=m.new_zeros(()))
         overshot = [(m, L) for m, L, _ in pairs if not finite or self._overshot(m, L)]
         for m, L in overshot:
-            change, earlier, slope = self._last[L]
+            change, earlier, slope = self._last[L].values()
             m.sub_(change.div_(2))
             L.add_(earlier).div_(2)
             slope.div_(2)
@@ -66,14 +66,14 @@ class NaturalGradient(PyroOptim):
 
     def _overshot(self, m: Any, L: Tensor) -> bool:
         """Whether the loss now climbs along the last step far more steeply than it fell at its start."""
-        change, _, slope = self._last[L]
+        change, _, slope = self._last[L].values()
         return bool((m.grad * change).sum() > (-100 * slope).clamp(min=1))
 
     def _step_q(self, m: Any, L: Any, overlap: int, lr: Any) -> None:
         change, new_L = natural_step(L, m.grad, L.grad, lr)
         if overlap > 1:  # blocks move at once, and each would make up the whole residual of the rows that they share
             change = change / (m.new_full((), overlap / 1.5) * lr).clamp(min=1)
-        for kept, value in zip(self._last[L], (change, L.data, (m.grad * change).sum()), strict=True):
+        for kept, value in zip(self._last[L].values(), (change, L.data, (m.grad * change).sum()), strict=True):
             kept.data = value
         m.add_(change)
         L.data = new_L
@@ -81,21 +81,23 @@ class NaturalGradient(PyroOptim):
     def _step_others(self, params: list[Any], lr: Any) -> None:
         for p in params:
             if p not in self._moments:
-                saved = self._state_waiting_to_be_consumed.pop(pyro.get_param_store().param_name(p), {})
-                zeros = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-                start = zeros | {"step": p.new_zeros((), dtype=torch.float32)}
-                self._moments[p] = {key: x.copy_(saved.get(key, x)) for key, x in start.items()}
+                zeros, count = torch.zeros_like(p), p.new_zeros((), dtype=torch.float32)
+                self._moments[p] = self._started(p, exp_avg=zeros, exp_avg_sq=zeros.clone(), step=count)
         means, squares, counts = map(list, zip(*(self._moments[p].values() for p in params), strict=True))
         # torch's optimiser class would import its compiler, which takes longer than a small fit.
         settings: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": lr, "fused": True}
         adam(params, [p.grad for p in params], means, squares, [], counts, amsgrad=False, maximize=False, **settings)
 
     def get_state(self) -> dict[str, Any]:
-        name = pyro.get_param_store().param_name
-        return {name(p): {key: x.clone() for key, x in own.items()} for p, own in self._moments.items()}
+        name, kept = pyro.get_param_store().param_name, self._moments | self._last
+        return {name(p): {key: x.clone() for key, x in own.items()} for p, own in kept.items()}
+
+    def _started(self, p: Tensor, **start: Tensor) -> dict[str, Tensor]:
+        saved = self._state_waiting_to_be_consumed.pop(pyro.get_param_store().param_name(p), {})
+        return {key: x.copy_(saved.get(key, x)) for key, x in start.items()}
 
     def set_state(self, state_dict: dict[str, Any]) -> None:
-        self._moments = {}
+        self._moments, self._last = {}, {}
         super().set_state(dict(state_dict))
 
 

@@ -1,5 +1,6 @@
 """The No-U-Turn sampler, as a kernel for Pyro's MCMC."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..algebra.adaptation import Adaptation, cloud, has_moved, local_metric, metric_of
 from ..algebra.trajectory import Point, Trajectory
-from ..checks import require_count
+from ..checks import require_count, require_share
 from .potential import ModelPotential
 
 
@@ -34,8 +35,7 @@ class NUTS(MCMCKernel):
         max_tree_depth: int = 8,
         init_strategy: Any = init_to_uniform,
     ) -> None:
-        if not 0 < target_accept_prob < 1:
-            raise ValueError(f"`target_accept_prob` must lie between 0 and 1, but is {target_accept_prob!r}.")
+        require_share(target_accept_prob, "target_accept_prob")
         self.model, self.init_strategy, self.target = model, init_strategy, target_accept_prob
         self.max_tree_depth = require_count(max_tree_depth, "max_tree_depth")
         self.earlier: Sequence[Point] = ()
@@ -47,8 +47,12 @@ class NUTS(MCMCKernel):
         else:
             self.potential = ModelPotential(partial(self.model, *args, **kwargs), self.init_strategy)
         self.transforms, self.initial_params = self.potential.transforms, self.initial_params or self.potential.start
-        if not (found := cloud(self.potential, self.potential.flatten(self.initial_params)[None])):
+        if not (found := cloud(self.potential, [self.potential.flatten(self.initial_params)] * 2)):
             raise ValueError("`model` has no finite density or gradient where the chain starts. Check its priors.")
+        if not math.isclose(found[0].potential, found[-1].potential, rel_tol=1e-6, abs_tol=1e-6):
+            raise ValueError(
+                "`model` has a density that changes at random, as with dropout. Call eval() on its modules."
+            )
         self.point, self.rng = found[0], np.random.default_rng(torch.randint(2**62, (2,)).tolist())
         piloted = has_moved(self.earlier)
         metric = metric_of(self.earlier) if piloted else local_metric(self.potential, self.point, self.rng)

@@ -21,9 +21,9 @@ from ..processes.variational import StandardNormal
 class _Triangle:
     """Between W, (..., T, R), and the elements of L as a vector, with the logs of all but the last of its diagonal."""
 
-    def __init__(self, fitted: Tensor) -> None:
-        self.unit = fitted.norm(dim=1, keepdim=True)  # of each task
-        self.U, _, self.Vh = torch.linalg.svd(fitted / self.unit)
+    def __init__(self, fitted: Tensor, nearby: Tensor) -> None:
+        self.unit = fitted.norm(dim=1, keepdim=True).maximum(nearby.norm(dim=1, keepdim=True) / 10)  # of each task
+        self.U, self.sizes, self.Vh = torch.linalg.svd(fitted / self.unit)
         self.rows, self.columns = torch.tril_indices(*fitted.shape, device=fitted.device)
         powers = (fitted.shape[1] - self.columns) * (self.rows == self.columns)
         self.logged, self.powers = powers > 1, powers.where(powers > 1, 0).to(fitted)
@@ -45,14 +45,15 @@ class Turns:
     triangles: dict[str, _Triangle] = field(default_factory=dict)
 
     @classmethod
-    def find(cls, model: Callable[[], Any], fitted: dict[str, Tensor]) -> Self:
+    def find(cls, model: Callable[[], Any], fitted: dict[str, Tensor], nearby: dict[str, Tensor]) -> Self:
+        """Those of a model whose symmetry shows both at a fit and `nearby`."""
         sites = poutine.trace(poutine.condition(model, fitted)).get_trace().nodes
         found = {}
         for name, W in fitted.items():
             if name.endswith(".W") and "start" in sites[name]["infer"] and W.dim() == 2 and 1 < W.shape[1] <= len(W):
-                # A column that the fit has switched off still needs a scale to start from.
-                triangle = _Triangle(W.double().where(W.any(1, keepdim=True), 1.0))
-                if triangle.vector(W.double()).isfinite().all() and _is_invariant(model, fitted, name, sites):
+                triangle = _Triangle(W.double(), nearby[name].double())
+                # A column that the fit has switched off gives no direction to hold.
+                if triangle.sizes[-2] > 1e-3 and all(_is_invariant(model, x, name) for x in (fitted, nearby)):
                     found[name] = triangle
         return cls(found)
 
@@ -72,8 +73,9 @@ class Turns:
         return poutine.condition(model, values)()
 
 
-def _is_invariant(model: Callable[[], Any], fitted: dict[str, Tensor], name: str, sites: Any) -> bool:
+def _is_invariant(model: Callable[[], Any], fitted: dict[str, Tensor], name: str) -> bool:
     """Whether the density stays the same when W and its latent functions turn together, as some priors' would not."""
+    sites = (before := poutine.trace(poutine.condition(model, fitted)).get_trace()).nodes
     W, support = fitted[name], sites[name]["fn"].support
     if not all(support.check(torch.full_like(W, far)).all() for far in (-1e30, 1e30)):
         return False
@@ -86,6 +88,6 @@ def _is_invariant(model: Callable[[], Any], fitted: dict[str, Tensor], name: str
                 if term.W.equal(W.double()):
                     part[: term.rank] = Q.T @ part[: term.rank]
             turned[site] = v.to(value)
-    before, after = (poutine.trace(poutine.condition(model, x)).get_trace() for x in (fitted, fitted | turned))
+    after = poutine.trace(poutine.condition(model, fitted | turned)).get_trace()
     gap, single = before.log_prob_sum() - after.log_prob_sum(), any(x.dtype == torch.float32 for x in fitted.values())
     return bool(gap.abs() < (1e-6 if single else 1e-9) * (1 + before.log_prob_sum().abs()))

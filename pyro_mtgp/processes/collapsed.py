@@ -9,6 +9,7 @@ from torch import Tensor
 from ..algebra.grouped import joined
 from ..algebra.linalg import block_diagonal
 from ..algebra.quadrature import LOG_2PI
+from ..algebra.shards import summed
 from ..algebra.summary import summarise
 from ..checks import holds
 from ..kernels.base import Kernel
@@ -97,13 +98,14 @@ class CollapsedGP(InducedProcess, JointProcess):
             shortfall = (signal - weight * explained).clamp(min=0).log1p().sum()
         else:
             shortfall = signal.sum() - (gram.diagonal(dim1=1, dim2=2) * prior_diagonal(terms, self.M)).sum()
-        return whiteners, Optimal(terms, gram, projection), shortfall
+        misfit = shortfall + (residual.square() * weight + rows.noise.log()).sum() + len(weight) * LOG_2PI
+        if rows.sharded:
+            gram, projection, misfit = summed([gram, projection, misfit])
+        return whiteners, Optimal(terms, gram, projection), misfit
 
     def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
-        residual = y - prior.mean(rows.X, rows.task)
-        _, q, shortfall = self._optimal(prior, rows, residual, self.tighter)
-        misfit = (residual.square() / rows.noise + rows.noise.log()).sum() + len(y) * LOG_2PI
-        return q.log_normaliser() - 0.5 * (misfit + shortfall)
+        _, q, misfit = self._optimal(prior, rows, y - prior.mean(rows.X, rows.task), self.tighter)
+        return q.log_normaliser() - 0.5 * misfit
 
     def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> InducedFunction:
         whiteners, q, _ = self._optimal(prior, rows, y - prior.mean(rows.X, rows.task), tighter=False)

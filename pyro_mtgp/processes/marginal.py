@@ -24,6 +24,8 @@ class Rows:
     noise: Tensor  # (N,)
     noise_by_row: bool
     """Whether rows of one task may have different noise."""
+    sharded: bool = False
+    """Whether other processes hold more of them."""
 
 
 class JointProcess(Process):
@@ -42,11 +44,14 @@ class JointProcess(Process):
         """About how many floating-point operations the density and its gradient take."""
         raise NotImplementedError
 
-    def marginal(self, X: Any, task: Any = None, *, noise: Any, by: By = None) -> "Marginal":
+    def marginal(self, X: Any, task: Any = None, *, noise: Any, by: By = None, sharded: bool = False) -> "Marginal":
         """The distribution of y at all rows, to observe outside any plate. It samples any hyperparameters.
 
-        `noise` is a variance: one number, one for each task or one for each row, as in `Gaussian`.
+        `noise` is a variance: one number, one for each task or one for each row, as in `Gaussian`. For a
+        `CollapsedGP`, `sharded` says that each process of torch.distributed passes its own share of the rows.
         """
+        if sharded and self.inducing is None:
+            raise ValueError("`sharded` needs inducing inputs, and this GP is exact. Use a CollapsedGP.")
         _require_no_plate(self.name)
         dtype, X = torch.float32 if is_single(X) else torch.float64, as_inputs(X, width=self.width, like=self.like)
         task, given, plates = as_tasks(task, X, self.num_tasks), as_tensor(noise, "noise", X), plate_shape()
@@ -60,7 +65,7 @@ class JointProcess(Process):
             if len(values) not in (1, plates.numel()):
                 raise ValueError(f"`{name}` has too many dimensions. Pass one row of it for each observation.")
         count = max(len(priors), len(inputs), len(noises))
-        rows = [Rows(inputs[i % len(inputs)], task, noises[i % len(noises)], by_row) for i in range(count)]
+        rows = [Rows(inputs[i % len(inputs)], task, noises[i % len(noises)], by_row, sharded) for i in range(count)]
         return Marginal(self, [(priors[i % len(priors)], rows[i]) for i in range(count)], plates, dtype)
 
     def condition(self, X: Any, task: Any, y: Any, *, noise: Any, by: By = None) -> LatentFunction:

@@ -81,8 +81,8 @@ def read_responses(
         constants=constants | {name: beside[name] for name in takes if np.isscalar(beside[name])},
     )
     y = schema.outputs(y, codes)
-    if y.isinf().any() or y.isnan().all():
-        raise ValueError("`y` must hold some finite values and no infinity. Mark unobserved values with NaN.")
+    if y.isnan().all():
+        raise ValueError("`y` must hold some finite values, but all of them are missing.")
     if pooled and multiclass and y.dim() == 2 and y.max() == 1 and (y.sum(1) == 1).all():
         raise ValueError("`y` has a column for each class, but a column is a task. Pass one column of class labels.")
     return schema.table(X, codes, y, beside), schema, names

@@ -1,6 +1,6 @@
 """Data as users hold it, read into one long table of tensors."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,19 @@ class Table:
     def __len__(self) -> int:
         return len(self.task)
 
-    def to(self, device: torch.device) -> "Table":
-        return replace(self, **{name: column.to(device) for name, column in vars(self).items() if column is not None})
+    @property
+    def columns(self) -> dict[str, Tensor]:
+        return {name: column for name, column in vars(self).items() if column is not None}
 
-    def __getitem__(self, rows: Tensor) -> "Table":
-        return replace(self, **{name: column[rows] for name, column in vars(self).items() if column is not None})
+    def to(self, device: torch.device) -> "Table":
+        return Table(**{name: column.to(device) for name, column in self.columns.items()})
+
+    def __getitem__(self, rows: Tensor | slice) -> "Table":
+        return Table(**{name: column[rows] for name, column in self.columns.items()})
+
+    @staticmethod
+    def joined(parts: list["Table"]) -> "Table":
+        return Table(**{name: torch.cat([part.columns[name] for part in parts]) for name in parts[0].columns})
 
 
 @dataclass(frozen=True)
@@ -56,8 +64,8 @@ class Schema:
     constants: dict[str, Any] = field(default_factory=dict)
     """The value of those that may be left out."""
 
-    def new_rows(self, X: Any, task: Any, **beside: Any) -> tuple[Table, tuple[int, ...]]:
-        """The rows to predict, and the shape to give the predictions."""
+    def new_rows(self, X: Any, task: Any = None, y: Any = None, **beside: Any) -> tuple[Table, tuple[int, ...]]:
+        """More rows, laid out as the training data was, and the shape to give their predictions."""
         require_aligned(X=X, task=task, **beside)
         X, T = read_inputs(X, "X", self.columns, self.width), len(self.tasks)
         if task is None and self.wide:
@@ -66,10 +74,12 @@ class Schema:
             raise ValueError(f"`task` is missing. Pass one for each row of `X`, from {show(self.tasks)}.")
         else:
             codes = encode(_labels(self.tasks[0] if task is None else task, len(X)), self.tasks, "task")
-        return self.table(X, codes, None, beside), tuple(codes.shape)
+        return self.table(X, codes, None if y is None else self.outputs(y, codes), beside), tuple(codes.shape)
 
     def table(self, X: Tensor, task: Tensor, y: Tensor | None, beside: dict[str, Any]) -> Table:
         """A row for each cell of `task`, (N,) or (N, T), unless `y` is NaN there."""
+        if y is not None and y.isinf().any():
+            raise ValueError("`y` must hold finite values and no infinity. Mark unobserved values with NaN.")
         seen = torch.ones_like(task, dtype=torch.bool) if y is None else ~y.isnan()
         columns = {name: self._beside(name, beside.get(name), task, seen) for name in BESIDE}
         return Table(X[seen.nonzero()[:, 0]], task[seen], None if y is None else y[seen], **columns)

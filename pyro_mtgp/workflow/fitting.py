@@ -1,21 +1,27 @@
 """`fit`: variational inference, or type-II maximum likelihood, with nothing to tune."""
 
 import warnings
+import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import pyro
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..checks import require_count
 from ..devices import on, read_device
 from ..inference.integrated import METHODS
+from .checkpoint import Checkpoint
 from .model import MultitaskGP
 from .posterior import Posterior, TablePosterior
 from .search import choose_kernel, warm_start
 from .state import copied, seeded
+from .stream import Feed
+from .team import Team
 from .training import Trained, train, train_integrated
 
 MAX_COLLAPSED_ROWS = 50_000
@@ -31,6 +37,8 @@ def fit(
     coupled: bool | None = None,
     max_steps: int = 10_000,
     device: Any = None,
+    checkpoint: Any = None,
+    distributed: bool = True,
     progress: bool = True,
     **kwargs: Any,
 ) -> Posterior:
@@ -42,12 +50,15 @@ def fit(
     Args:
         method: "svi" maximises the ELBO, for any likelihood. For probit labels on all rows there are also
             "mean_field" (VarDTC with mean field) and "ep" (expectation propagation on the FITC prior).
+            "collapsed" keeps a `MultitaskGP` with Gaussian noise to the collapsed bound, however many its rows.
         seed: Sets the minibatches, and anything else that is random.
         batch_size: Rows in a minibatch of a `MultitaskGP`. By default it is chosen from the size of
             the data. Other models choose for themselves, with a plate's `subsample_size`.
         coupled: As in `AutoSVGP`.
         max_steps: Where to stop, with a warning, if the fit has not converged.
         device: Where to work, such as "cuda". By default it is where the data is. Results are on it too.
+        checkpoint: A file in which to keep the optimiser's state. If it exists, the fit goes on from there.
+        distributed: Whether processes that torchrun started share this fit. All of them must then call it.
         progress: Whether to show a progress bar.
     """
     require_count(max_steps, "max_steps")
@@ -62,58 +73,93 @@ def fit(
         raise ValueError(
             "`batch_size` is for a MultitaskGP. In your own model, give the data plate a `subsample_size`."
         )
-    if method not in ("svi", *METHODS):
-        raise ValueError(f"`method` is {method!r}. Pass one of {['svi', *METHODS]}.")
+    if method not in (known := ["svi", "collapsed", *METHODS]):
+        raise ValueError(f"`method` is {method!r}. Pass one of {known}.")
     if method != "svi" and (batch_size is not None or coupled is False):
         raise ValueError(
             f'`method="{method}"` takes all rows at once, and couples all latent functions. '
             'Leave out `batch_size` and `coupled`, or use method="svi".'
         )
+    if method == "collapsed" and not (isinstance(model, MultitaskGP) and model.joint and model.inducing):
+        raise ValueError('`method="collapsed"` is for a MultitaskGP with Gaussian noise and inducing inputs.')
+    team = Team.join() if distributed else Team()
     arrays = [model.data.X] if isinstance(model, MultitaskGP) else [*args, *kwargs.values()]
-    device = read_device(device or next((x.device for x in arrays if isinstance(x, Tensor) and not x.is_cpu), None))
-    with seeded(seed), tqdm(desc="fit", unit=" steps", disable=not progress) as bar, pyro.poutine.block():
-
-        def report(steps: int, loss: float) -> None:
-            bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
-            bar.update(steps)
-
-        def run(program: Callable[[], Any], restarts: bool = True) -> Trained:
-            with on(device):
-                if method == "svi":
-                    return train(program, max_steps, report, coupled, restarts)
-                return train_integrated(program, method, max_steps, report)
-
+    device = device or next((x.device for x in arrays if isinstance(x, Tensor) and not x.is_cpu), None)
+    device, saved = read_device(team.device(device)), Checkpoint(checkpoint, team)
+    quiet = not progress or team.rank > 0
+    with seeded(seed), tqdm(desc="fit", unit=" steps", disable=quiet) as bar, pyro.poutine.block():
+        plan = _Plan(method, max_steps, coupled, device, team, saved, bar)
         if isinstance(model, MultitaskGP):
-            if method != "svi" and model.responses.names != {"bernoulli"}:
-                raise ValueError(
-                    f'`method="{method}"` serves likelihood="bernoulli" alone. For any other, use method="svi".'
-                )
-            model = model.to(device)
-            batch_size = _batch_size(model, batch_size) if method == "svi" else None
-            bar.set_description("choosing a kernel" if model.chooses_kernel else "starting")
-            model = choose_kernel(model, report) if model.chooses_kernel else warm_start(model, report)
-            bar.set_description(f"fit ({model.method}{f', batches of {batch_size}' if batch_size else ''})")
-            # With Gaussian noise and all rows the optimal q(u) is known, so the fit need not search for it.
-            program = partial(model.run, joint=None if batch_size else model.joint)
-            trained = run(partial(program, model.data, batch_size=batch_size), model.restarts)
-            posterior: Posterior = TablePosterior(model, program, (model.data,), {}, trained)
+            posterior: Posterior = _fit_table(model.to(device), batch_size, plan)
         else:
             with on(device):
                 args, kwargs = copied(args), copied(kwargs)
-            trained = run(partial(model, *args, **kwargs))
-            posterior = Posterior(model, model, args, kwargs, trained)
-    if not trained.converged:
+            posterior = Posterior(model, model, args, kwargs, plan.run(partial(model, *args, **kwargs)))
+    if not posterior.trained.converged:
         warnings.warn(f"The fit had not converged after {max_steps} steps. Raise `max_steps`.", stacklevel=2)
     return posterior
 
 
-def _batch_size(model: MultitaskGP, asked: int | None) -> int | None:
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    method: str
+    steps: int
+    coupled: bool | None
+    device: torch.device
+    team: Team
+    checkpoint: Checkpoint
+    bar: Any
+
+    def report(self, steps: int, loss: float) -> None:
+        self.bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
+        self.bar.update(steps)
+
+    def run(self, program: Callable[[], Any], restarts: bool = True, feed: Feed | None = None) -> Trained:
+        with on(self.device):
+            if self.method in METHODS:
+                return train_integrated(program, self.method, self.steps, self.report, self.checkpoint)
+            options: Any = {"team": self.team, "feed": feed, "checkpoint": self.checkpoint}
+            return train(program, self.steps, self.report, self.coupled, restarts, **options)
+
+
+def _fit_table(model: MultitaskGP, batch_size: int | None, plan: _Plan) -> TablePosterior:
+    team = plan.team
+    if plan.method in METHODS and model.responses.names != {"bernoulli"}:
+        raise ValueError(
+            f'`method="{plan.method}"` serves likelihood="bernoulli" alone. For any other, use method="svi".'
+        )
+    if plan.method != "svi":
+        model.require_memory(f'`method="{plan.method}"`')
+    if team.size > 1:
+        digests = [zlib.crc32(column.cpu().contiguous().numpy().data) for column in model.data.columns.values()]
+        team.require_same([model.rows, model.tasks, digests], "data")
+    batch_size = _batch_size(model, batch_size, team) if plan.method == "svi" else None
+    plan.bar.set_description("choosing a kernel" if model.chooses_kernel else "starting")
+    model = choose_kernel(model, plan.report) if model.chooses_kernel else warm_start(model, plan.report)
+    plan.bar.set_description(f"fit ({model.method}{f', batches of {batch_size}' if batch_size else ''})")
+    # With Gaussian noise and all rows the optimal q(u) is known, so the fit need not search for it.
+    program, feed = partial(model.run, joint=None if batch_size else model.joint), None
+    share = batch_size and -(-batch_size // team.size)
+    if model.stream and share:
+        with seeded(team.seed(int(torch.randint(2**40, (), device="cpu")))):
+            feed = Feed(model.stream, share, team, plan.device)
+        own = partial(program, feed.batch, size=model.rows)
+    elif team.size > 1 and model.inducing and plan.method not in METHODS and (share or model.joint):
+        shard = model.shard(team)
+        options: Any = {"batch_size": share, "size": team.size * len(shard.data)} if share else {"joint": shard.joint}
+        own = partial(shard.run, shard.data, sharded=not share, **options)
+    else:
+        own = partial(program, model.data, batch_size=batch_size)
+    return TablePosterior(model, program, (model.data,), {}, plan.run(own, model.restarts, feed))
+
+
+def _batch_size(model: MultitaskGP, asked: int | None, team: Team) -> int | None:
     """None for all rows at once."""
-    rows = len(model.data)
     if asked is not None:
         model.require_inducing()
-        return min(rows, require_count(asked, "batch_size"))
-    if model.inducing is None or rows <= (MAX_COLLAPSED_ROWS if model.joint else MAX_FULL_BATCH_ROWS):
+        return min(model.rows, require_count(asked, "batch_size"))
+    most = 0 if model.stream else MAX_COLLAPSED_ROWS * team.size if model.joint else MAX_FULL_BATCH_ROWS
+    if model.inducing is None or model.rows <= most:
         return None
     # Below about ten rows for each inducing input, a step's M³ work outweighs its rows.
-    return min(rows // 2, max(1000, 10 * model.inducing.shape[0]))
+    return min(model.rows // 2, max(1000, 10 * model.inducing.shape[0]) * team.size)

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from ..algebra.tape import Stateful
 from ..inference.natural import NaturalGradient
+from .state import seeded
+from .stream import Feed
+from .team import Team
 
 PATIENCE = 12
 """Calls before a tape is recorded, which takes about as long as that many."""
@@ -27,8 +30,16 @@ class Loss:
     It is `Trace_ELBO`'s for a reparameterised guide, without reading a number from each site, so that it can be taped.
     """
 
-    def __init__(self, model: Callable[[], Any], guide: Callable[[], Any], rows: int) -> None:
-        self.model, self.guide, self.rows = model, guide, rows
+    def __init__(
+        self,
+        model: Callable[[], Any],
+        guide: Callable[[], Any],
+        rows: int,
+        team: Team | None = None,
+        feed: Feed | None = None,
+    ) -> None:
+        """It is the average over a `team`. A `feed` changes the rows that `model` reads."""
+        self.model, self.guide, self.rows, self.team, self.feed = model, guide, rows, team or Team(), feed
         self.params = params = [p for _, p in pyro.get_param_store().named_parameters() if p.requires_grad]
 
         def value() -> list[Tensor]:
@@ -42,18 +53,33 @@ class Loss:
                 loss.backward()
             return [loss.detach(), *(torch.zeros_like(p) if p.grad is None else p.grad for p in params)]
 
-        self._value = Stateful(torch.no_grad()(value), params, writes=False, patience=PATIENCE)
-        self._gradients = Stateful(with_gradients, params, writes=False, patience=PATIENCE)
+        self._read = params + (feed.tensors if feed else [])
+        self._value = Stateful(torch.no_grad()(value), self._read, writes=False, patience=PATIENCE)
+        self._gradients = Stateful(with_gradients, self._read, writes=False, patience=PATIENCE)
 
-    def value(self) -> float:
-        """The loss, or infinity where the model cannot be evaluated."""
-        return _guarded(self._value)[0]
+    def _guarded(self, evaluate: Stateful, like: list[Tensor]) -> tuple[float, list[Tensor]]:
+        try:
+            results = evaluate()
+        except torch.linalg.LinAlgError:
+            results = [torch.tensor(math.inf, dtype=torch.float64), *(torch.full_like(p, math.nan) for p in like)]
+        value, *gradients = self.team.average(results)
+        return number if math.isfinite(number := float(value)) else math.inf, gradients
+
+    def on_first_batches(self) -> float:
+        """The loss on the same ten minibatches each time, which cancels most of their noise."""
+        values = []
+        with seeded(self.team.seed(0)):
+            for i in range(10):
+                if self.feed:
+                    self.feed.load(i)
+                values.append(self._guarded(self._value, [])[0])
+        return sum(values) / 10
 
     def __call__(self) -> float:
-        """The same, with the gradients left in the parameters."""
-        value, gradients = _guarded(self._gradients)
-        for i, p in enumerate(self.params):
-            p.grad = torch.empty_like(p).copy_(gradients[i]) if gradients else None
+        """The loss, or infinity where the model cannot be evaluated. Its gradients are left in the parameters."""
+        value, gradients = self._guarded(self._gradients, self.params)
+        for p, gradient in zip(self.params, gradients, strict=True):
+            p.grad = torch.empty_like(p).copy_(gradient)
         return value if math.isfinite(sum(gradient.sum() for gradient in gradients)) else math.inf
 
     def stepper(self, optimiser: NaturalGradient) -> Callable[[], Any]:
@@ -69,9 +95,14 @@ class Loss:
             nonlocal taped
             if (now := (optimiser.lr, optimiser.adam_lr)) not in rates:
                 rates[now] = torch.tensor(now, dtype=torch.float32, device=params[0].device).unbind()
-            if taped is None or len(taped.state) != len(params) + len(optimiser.tensors):
+            if self.feed:
+                self.feed.load()
+            if self.team.size > 1:
+                self()
+                optimiser.step(params, *rates[now])
+            elif taped is None or len(taped.state) != len(self._read) + len(optimiser.tensors):
                 update(*rates[now])  # the optimiser makes its tensors as it first needs them
-                taped = Stateful(update, params + optimiser.tensors, writes=True, patience=0)
+                taped = Stateful(update, self._read + optimiser.tensors, writes=True, patience=0)
             else:
                 taped(*rates[now])
 
@@ -84,11 +115,3 @@ class Loss:
         if any((f.full_size or f.size) != f.size for site in sites for f in site.get("cond_indep_stack", ())):
             return False
         return math.isclose(*(float(self._value()[0]) for _ in range(2)), rel_tol=1e-11, abs_tol=1e-9)
-
-
-def _guarded(evaluate: Stateful) -> tuple[float, list[Tensor]]:
-    try:
-        value, *gradients = evaluate()
-    except torch.linalg.LinAlgError:
-        return math.inf, []
-    return number if math.isfinite(number := float(value)) else math.inf, gradients

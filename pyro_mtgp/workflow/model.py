@@ -26,13 +26,23 @@ from .choices import read_responses
 from .columns import read_inputs
 from .data import Table
 from .defaults import Defaults
-from .responses import Responses
+from .responses import Responses, require_counts
 from .scales import Scales
+from .stream import Stream, open_source
+from .team import Team
 
 AFFORDABLE = 2.5e11
 """Operations in one exact gradient: about 6,000 dense rows, or 2,000 inputs on a grid."""
 NOISE_FLOOR = 1e-8
 """A share of each task's variance that is added to its noise, so that noise-free data still factorises."""
+
+
+def _modelled(rows: Table, names: list[Any], transform: str | None) -> Table:
+    """`rows` as the likelihoods take them, once they are known to be allowed."""
+    require_counts(names, rows)
+    if transform and not holds(rows.y > 0):
+        raise ValueError(f'`y` holds {float(rows.y.min())}, but transform="log" needs positive values.')
+    return replace(rows, y=rows.y.log()) if transform else rows
 
 
 class MultitaskGP:
@@ -41,7 +51,7 @@ class MultitaskGP:
     All that goes in and comes out is in the data's own units and labels.
 
     Args:
-        X: Inputs, (N, D) or (N,).
+        X: Inputs, (N, D) or (N,). Rows stay on disk if this is memory-mapped, or is a `DataLoader` of (X, y, task).
         y: A value for each row, or a column for each task. NaN marks an unobserved value.
         task: The label of each row's task, when `y` is a vector.
         likelihood: A name, a function from latent values to a Pyro distribution, or a list or dict with one
@@ -68,7 +78,7 @@ class MultitaskGP:
     def __init__(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         task: Any = None,
         *,
         likelihood: Any = "gaussian",
@@ -91,13 +101,18 @@ class MultitaskGP:
         if transform not in (None, "log"):
             raise ValueError(f'`transform` must be None or "log", but is {transform!r}.')
         beside = {"known_noise": known_noise, "exposure": exposure, "trials": trials}
+        given, source = open_source({"X": X, "y": y, "task": task} | beside)
+        (X, y, task), beside = (given.pop(name) for name in ("X", "y", "task")), given
+        if y is None:
+            raise ValueError("`y` is missing. Pass a value for each row of `X`, or a column for each task.")
         data, self.schema, names = read_responses(X, y, task, tasks, kernel, likelihood, classes, beside)
         self.gaussian, self.transform, self.tighter = set(names) == {"gaussian"}, transform, tighter
         if transform and not self.gaussian:
             raise ValueError('`transform` goes with likelihood="gaussian". Leave it out.')
-        if transform and not holds(data.y > 0):
-            raise ValueError(f'`y` holds {float(data.y.min())}, but transform="log" needs positive values.')
-        self.data = replace(data, y=data.y.log()) if transform else data
+        self.data, schema = _modelled(data, names, transform), self.schema
+        self.stream: Stream | None = None
+        if source is not None:  # `data` is then a sample of the rows
+            self.stream = Stream(source, lambda part: _modelled(schema.new_rows(**part)[0], names, transform)).checked()
         self.scales, self.sites = Scales(self.data, len(self.tasks)), Sites()
         given = dict(parameters or {}) | ({} if noise is None else {"noise": noise})
         self.responses = responses = Responses(names, self.schema, self.data, given, priors)
@@ -116,6 +131,11 @@ class MultitaskGP:
         return list(self.schema.tasks)
 
     @property
+    def rows(self) -> int:
+        """The number of observed values."""
+        return self.stream.rows if self.stream else len(self.data)
+
+    @property
     def method(self) -> str:
         if self.inducing is not None:
             return f"{self.inducing.shape[0]} inducing inputs"
@@ -129,6 +149,8 @@ class MultitaskGP:
         if inducing is None:
             if not self.gaussian:
                 raise ValueError('`inducing=None` is exact, which needs likelihood="gaussian". Pass a count or "auto".')
+            if self.stream:
+                raise ValueError('`inducing=None` is exact, which needs all rows in memory. Pass a count or "auto".')
             require_memory(self.solver())
             return None
         if isinstance(inducing, Integral | float):
@@ -143,7 +165,7 @@ class MultitaskGP:
             count = len(self.scales.distinct)
             return count if count <= 300 else 200  # with every input, there is no Z to learn
         operations, size = self.solver().cost()
-        if operations <= AFFORDABLE and size <= MAX_EXACT_BYTES:
+        if operations <= AFFORDABLE and size <= MAX_EXACT_BYTES and not self.stream:
             return None
         # A collapsed step takes about N M² + T M³ operations.
         limit = min((5e9 / len(self.data)) ** 0.5, (1e9 / len(self.tasks)) ** (1 / 3))
@@ -177,6 +199,13 @@ class MultitaskGP:
         """This model with its data on `device`, where it then works."""
         return self if self.data.X.device == device else self.changed(data=self.data.to(device))
 
+    def shard(self, team: Team) -> Self:
+        """This model with one process's share of the rows."""
+        other = copy.copy(self)  # with the same owners of its parameters
+        other.data = self.data[self.scales.order[team.rank :: team.size]]
+        other._order = torch.arange(len(other.data), device=self.data.X.device)
+        return other
+
     def marginal(self, process: Any = None) -> Marginal:
         """The joint distribution of the training rows at the starting values. It leaves no trace in Pyro."""
         with pyro.poutine.block(), pyro.get_param_store().scope(), torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -204,6 +233,7 @@ class MultitaskGP:
         `batch_size` scores a random minibatch, for SVI with inducing inputs.
         """
         if X is None:
+            self.require_memory("Calling the model")
             return self.run(self.data, batch_size=batch_size)
         rows = self.schema.new_rows(X, task, **beside)[0].to(self.data.X.device)
         if not self.gaussian:
@@ -222,29 +252,40 @@ class MultitaskGP:
         if self.inducing is None:
             raise ValueError("`batch_size` needs inducing inputs, and this model is exact. Pass, say, inducing=200.")
 
-    def run(self, rows: Table, *, batch_size: int | None = None, joint: Any = None) -> None:
-        """The model of `rows`. With a `joint` process, such as the collapsed one, f is integrated out."""
+    def require_memory(self, use: str) -> None:
+        if self.stream:
+            raise ValueError(f"{use} needs all rows in memory, and this model's are on disk. Load them, or use `fit`.")
+
+    def run(
+        self, rows: Table, *, batch_size: int | None = None, joint: Any = None, size: int = 0, sharded: bool = False
+    ) -> None:
+        """The model of `rows`. With a `joint` process, such as the collapsed one, f is integrated out.
+
+        Without one, the rows stand for `size` of them. With one, they may be `sharded` between processes.
+        """
         if batch_size is not None:
             self.require_inducing()
         rows = rows.to(device := self.data.X.device)
         if joint or self.inducing is None:
-            pyro.sample("y", (joint or self.joint).marginal(rows.X, rows.task, **self._noise_at(rows)), obs=rows.y)
+            options = self._noise_at(rows) | ({"sharded": True} if sharded else {})
+            pyro.sample("y", (joint or self.joint).marginal(rows.X, rows.task, **options), obs=rows.y)
             return
         noise, parameters = (
             (self._task_noise(), []) if self.gaussian else (None, self.responses.read(self.sites, device))
         )
-        f, g, size, batch = self.gp(), self.noise_gp and self.noise_gp(), len(rows), None
-        if batch_size is not None and require_count(batch_size, "batch_size") < size:
+        f, g, count = self.gp(), self.noise_gp and self.noise_gp(), len(rows)
+        batch = torch.arange(count, device=device) if size else None
+        if batch_size is not None and require_count(batch_size, "batch_size") < count:
             if self._order is None or self._order.device != device:
                 self._order = self.scales.order.to(device)
-            batch = self._order[torch.randint(size, (batch_size,), device=device)]  # a plate would shuffle all N rows
-        with pyro.plate("data", size, subsample=batch, device=device) as batch:
-            rows = rows if len(batch) == size else rows[batch]
+            batch = self._order[torch.randint(count, (batch_size,), device=device)]  # a plate would shuffle all N rows
+        with pyro.plate("data", size or count, subsample=batch, device=device) as batch:
+            rows = rows if len(batch) == count else rows[batch]
             if self.gaussian:
                 pyro.sample("y", self._gaussian(f, rows, noise), obs=rows.y)
             else:
                 pyro.sample("y", self.responses.likelihood(parameters, f, g, rows), obs=rows.y)
 
     def __repr__(self) -> str:
-        size = f"{len(self.data):,} observed values, {len(self.tasks)} task(s)"
+        size = f"{self.rows:,} observed values, {len(self.tasks)} task(s)"
         return f"MultitaskGP({size}, {self.method}, {self.kernel!r})"

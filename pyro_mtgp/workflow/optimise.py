@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from ..inference.natural import NaturalGradient, split_parameters
+from .checkpoint import Checkpoint
 from .loss import Loss
 from .settling import Settler
 from .state import seeded
+
+HALVINGS = 6
 
 Report = Callable[[int, float], None]
 """Hears how many more steps were taken, and the loss."""
@@ -33,7 +36,9 @@ def assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         p.copy_(value)
 
 
-def quasi_newton(loss: Loss, steps: int, report: Report, tolerance: float) -> tuple[float, bool]:
+def quasi_newton(
+    loss: Loss, steps: int, report: Report, tolerance: float, checkpoint: Checkpoint | None = None
+) -> tuple[float, bool]:
     """L-BFGS, until ten steps gain less than `tolerance` a row. Returns the least loss and whether that happened."""
     best, best_params = loss(), copy_of(loss.params)
     pairs, others = split_parameters(loss.params)
@@ -62,43 +67,56 @@ def quasi_newton(loss: Loss, steps: int, report: Report, tolerance: float) -> tu
     if not others or math.isinf(best):
         return settle(1e-6 * enough), not math.isinf(best)
     optimiser: Any = _LBFGS(others, max_iter=10, max_eval=40, history_size=50, line_search_fn="strong_wolfe")
-    converged = False
-    for _ in range(0, steps, 10):
+    converged, done, checkpoint = False, 0, checkpoint or Checkpoint()
+
+    def state() -> list[Any]:
+        memory = optimiser.state[others[0]], list(settle.history), [p.grad for p in others]
+        return [best, best_params, last, slack, converged, done, loss.params, *memory]
+
+    if saved := checkpoint.resume(best, loss.params):
+        best, best_params, last, slack, converged, done, params, optimiser.state[others[0]], history, grads = saved
+        assign(loss.params, params)
+        settle.history.extend(history)
+        for p, grad in zip(others, grads, strict=True):
+            p.grad = grad
+    while done < steps and not converged:
         before = best
         optimiser.step(closure)
-        report(10, best)
         slack = max(enough / 100, min(slack, (before - best) / 300))
-        if converged := before - best < enough:
-            break
+        converged, done = before - best < enough, done + 10
+        checkpoint.save(state)
+        report(10, best)
     assign(loss.params, best_params)
     return best, converged
 
 
-def stochastic(loss: Loss, steps: int, report: Report) -> tuple[float, bool]:
-    """Natural gradients on q(u) and Adam on the rest. Both steps halve at each plateau, until that gains nothing.
+def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint) -> tuple[float, bool]:
+    """Natural gradients on q(u) and Adam on the rest. Both steps halve at each plateau, until that gains nothing."""
+    optimiser, window, seed = NaturalGradient(), 100, int(torch.randint(2**40, (), device="cpu"))
+    value = best = loss.on_first_batches()
+    best_params, halvings, done, step = copy_of(loss.params), 0, 0, loss.stepper(optimiser)
 
-    Progress is judged on the same few minibatches each time, which cancels most of their noise.
-    """
-    optimiser, window = NaturalGradient(0.2, adam_lr=0.1), 100
+    def state() -> list[Any]:
+        return [value, best, best_params, halvings, done, loss.params, optimiser.get_state()]
 
-    def progress() -> float:
-        with seeded(0):
-            return sum(loss.value() for _ in range(10)) / 10
-
-    best, best_params, halvings, step = progress(), copy_of(loss.params), 0, loss.stepper(optimiser)
-    for done in range(0, steps, window):
-        with suppress(torch.linalg.LinAlgError):
-            for _ in range(min(window, steps - done)):
+    if saved := checkpoint.resume(value, loss.params):
+        value, best, best_params, halvings, done, params, moments = saved
+        assign(loss.params, params)
+        optimiser.set_state(moments)
+    while done < steps and halvings < HALVINGS:
+        optimiser.lr, optimiser.adam_lr, count = 0.2 / 2**halvings, 0.1 / 2**halvings, min(window, steps - done)
+        if loss.feed:
+            loss.feed.discard()
+        with seeded(loss.team.seed(seed + done)), suppress(torch.linalg.LinAlgError):
+            for _ in range(count):
                 step()
-        value = progress()
-        report(window, value)
+        value, done = loss.on_first_batches(), done + count
         gain = (best - value) / loss.rows
         if gain > 0:
             best, best_params = value, copy_of(loss.params)
         elif gain < -0.1:  # the steps were too long for this model
             assign(loss.params, best_params)
-        if gain < 2e-4:
-            halvings, optimiser.lr, optimiser.adam_lr = halvings + 1, optimiser.lr / 2, optimiser.adam_lr / 2
-            if halvings == 6:
-                return value, True
-    return value, False
+        halvings += gain < 2e-4
+        checkpoint.save(state)
+        report(count, value)
+    return value, halvings == HALVINGS

@@ -241,7 +241,9 @@ class Posterior:
     @property
     def tasks(self) -> list[Any]:
         """The tasks' labels, in the order that every result has them."""
-        return list(range(self.function().num_tasks))
+        fns = self._fitted.sites.values()
+        counts = (fn.process.num_tasks if isinstance(fn, Marginal) else fn.f.flat.num_tasks for fn in fns)
+        return list(range(max(counts, default=1)))
 
     def task_covariances(self, site: str | None = None) -> Tensor:
         """The tasks' prior covariance at one input, averaged over training inputs, at each draw: (draws, T, T)."""
@@ -297,7 +299,18 @@ class TablePosterior(Posterior):
 
     @property
     def objective(self) -> float:
+        if self.model.stream:
+            return self._streamed_objective
         return super().objective - (float(self.model.data.y.sum()) if self.model.transform else 0.0)
+
+    @cached_property
+    def _streamed_objective(self) -> float:
+        total = -sum(q.kl().item() for q in self.trained.beliefs.values())
+        for rows in self.model.stream.tables():
+            with self.running():
+                fn, y = distribution_at("y", self._given({}), (rows,), {})
+                total += float(fn.log_prob(y).sum()) - (float(y.sum()) if self.model.transform else 0.0)
+        return total
 
     def as_given(self, y: Tensor) -> Tensor:
         return (

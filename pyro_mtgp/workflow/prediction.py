@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..algebra.quantiles import quantile
-from ..checks import require_count
+from ..checks import require_count, require_share
 from ..likelihoods.base import Likelihood
 from ..likelihoods.classes import Classes
 from ..likelihoods.gaussian import Gaussian, LogGaussian
@@ -146,8 +146,7 @@ class Prediction:
 
     def quantile(self, probability: float) -> Tensor:
         """Exact, except for a likelihood of the user's, where it comes from 2,000 repeatable draws."""
-        if not 0 < probability < 1:
-            raise ValueError(f"`probability` must lie between 0 and 1, but is {probability!r}.")
+        require_share(probability, "probability")
         first = self._parts[0]
         if first.opaque:
             found = self._sorted_draws[math.ceil(probability * len(self._sorted_draws)) - 1]
@@ -170,8 +169,7 @@ class Prediction:
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that holds `level` of the probability."""
-        if not 0 < level < 1:
-            raise ValueError(f"`level` must lie between 0 and 1, such as 0.9, but is {level!r}.")
+        require_share(level, "level")
         first, last = self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
         return first.minimum(last), first.maximum(last)  # ordered labels may count down
 

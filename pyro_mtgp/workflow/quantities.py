@@ -65,12 +65,15 @@ def _spaced(count: int, most: int | None) -> slice:
 
 
 def quantities(posterior: "Posterior", most: int | None = None) -> dict[str, Quantity]:
-    """With `most`, B is its diagonal alone, and the correlations and u are thinned to that many elements."""
+    """With `most`, B is its diagonal alone, and the correlations and u are thinned to that many elements.
+
+    Without it, the model's deterministic sites are there too.
+    """
     shape, dims = posterior.shape, dict[str, dict[str, list[Any]]]()
     hidden: set[str] = set()
 
     def derived(trace: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        found = {}
+        found = {s["name"]: s["value"] for s in _samples(trace) if s["infer"].get("_deterministic") and not most}
         for name, (gp, prior, X) in processes_in(trace).items():
             ((dim, tasks),) = _task_labels(posterior, name, gp.num_tasks).items()
             if len(tasks) > 1:
@@ -90,7 +93,7 @@ def quantities(posterior: "Posterior", most: int | None = None) -> dict[str, Qua
                 dims[site] = ({dim: tasks} if len(tasks) > 1 else {}) | {f"{name}_inducing": list(range(gp.M))[each]}
         return found
 
-    found = {name: Quantity(values, dims[name]) for name, values in posterior.over_draws(derived).items()}
+    found = {name: Quantity(values, dims.get(name, {})) for name, values in posterior.over_draws(derived).items()}
     own = {
         name: Quantity(posterior.draws.get(name, value.expand(shape + value.shape)), _labels(posterior, name, value))
         for name, value in posterior.values.items()

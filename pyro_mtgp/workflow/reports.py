@@ -1,6 +1,7 @@
 """A posterior as a table, and for ArviZ."""
 
 import warnings
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,6 +74,12 @@ def _pointwise(fn: Any, y: Tensor, values: dict[str, Tensor]) -> tuple[Likelihoo
     return Gaussian(latent, rows.noise, by="row"), Gaussian(scored, rows.noise, by="row")
 
 
+def _unmasked(score: Tensor, site: dict[str, Any]) -> Tensor:
+    """The scores of the rows that count as data."""
+    masks = [torch.as_tensor(mask) for mask in (site["mask"], getattr(site["fn"], "_mask", None)) if mask is not None]
+    return score[reduce(torch.logical_and, masks).expand_as(score)] if masks else score
+
+
 def _row_groups(posterior: "Posterior", prior: bool = False) -> dict[str, dict[str, Tensor]]:
     """The groups that have a value for each row. For draws from the `prior`, only its predictive."""
     logged = getattr(posterior.model, "transform", None) == "log"
@@ -91,7 +98,8 @@ def _row_groups(posterior: "Posterior", prior: bool = False) -> dict[str, dict[s
                 if not prior:
                     score = LogGaussian(scored).log_predictive(y.exp()) if logged else scored.log_predictive(y)
             found[f"{'prior' if prior else 'posterior'}_predictive/{name}"] = posterior.as_given(drawn.double())
-            found |= {} if prior else {f"log_likelihood/{name}": score}
+            if not prior:
+                found[f"log_likelihood/{name}"] = _unmasked(score, trace.nodes[name])
         return found
 
     groups: dict[str, dict[str, Tensor]] = {}
@@ -101,15 +109,21 @@ def _row_groups(posterior: "Posterior", prior: bool = False) -> dict[str, dict[s
 
 
 def _from_prior(posterior: "Posterior", count: int) -> "Posterior":
-    """Draws of every latent site from its prior. What is learned stays at its fit."""
+    """Draws of every latent site from its prior. What is learned or held stays at its fit."""
+    held = {name: value for name, value in posterior.trained.points.items() if name in posterior.held}
     with posterior.running():
-        traces = (poutine.trace(posterior.program).get_trace(*posterior.args, **posterior.kwargs) for _ in range(count))
+        program = poutine.condition(posterior.program, held)
+        traces = (poutine.trace(program).get_trace(*posterior.args, **posterior.kwargs) for _ in range(count))
         each = [{name: t.nodes[name]["value"] for name in posterior.trained.points} for t in traces]
     draws = {name: torch.stack([values[name] for values in each])[None] for name in each[0]}
     for name, u in posterior.draws.items():
         if name not in draws:
             draws[name] = u.new_empty(1, count, u.shape[-1]).normal_()
     return posterior.with_draws(draws, (1, count))
+
+
+def _flat(labels: list[Any]) -> list[Any]:
+    return [str(label) if isinstance(label, tuple) else label for label in labels]
 
 
 def arviz_data(posterior: "Posterior", count: int) -> Any:
@@ -124,7 +138,9 @@ def arviz_data(posterior: "Posterior", count: int) -> Any:
         named = {"posterior": quantities(posterior), "prior": quantities(prior)}
         groups = {group: {name: q.values for name, q in own.items()} for group, own in named.items()}
         groups["observed_data"] = {name: posterior.as_given(y) for name, y in posterior.observed.items()}
-        if sum(y.numel() for y in posterior.observed.values()) * posterior.shape.numel() <= MAX_ROW_DRAWS:
+        if getattr(posterior.model, "stream", None):  # its rows are on disk
+            del groups["observed_data"]
+        elif sum(y.numel() for y in posterior.observed.values()) * posterior.shape.numel() <= MAX_ROW_DRAWS:
             groups |= _row_groups(posterior) | _row_groups(prior, prior=True)
         else:
             warnings.warn(
@@ -135,12 +151,12 @@ def arviz_data(posterior: "Posterior", count: int) -> Any:
     if posterior.run is not None:
         groups["sample_stats"] = posterior.run.statistics
     dims = {name: list(q.labels) for name, q in named["posterior"].items()}
-    coords = {dim: ticks for q in named["posterior"].values() for dim, ticks in q.labels.items()}
-    if table := hasattr(posterior.model, "schema"):
+    coords = {dim: _flat(ticks) for q in named["posterior"].values() for dim, ticks in q.labels.items()}
+    if table := hasattr(posterior.model, "schema") and not posterior.model.stream:
         dims["y"], coords["row"] = ["row"], list(range(len(posterior.model.data)))
     arrays = {group: {name: x.cpu().numpy().copy() for name, x in own.items()} for group, own in groups.items()}
     if table:
-        tasks = np.array(posterior.tasks)[posterior.model.data.task.cpu().numpy()]
+        tasks = np.array(_flat(posterior.tasks))[posterior.model.data.task.cpu().numpy()]
         arrays["constant_data"], dims["row_task"] = {"row_task": tasks}, ["row"]
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**arrays, dims=dims, coords=coords)

@@ -93,11 +93,6 @@ class Responses:
         family, parameters = (
             (FAMILIES[name], {}) if isinstance(name, str) else read_function(name, rows, len(self.tasks), given)
         )
-        if family.column:
-            most = rows.trials if family.column == "trials" else torch.inf
-            if not holds(fine := (rows.y >= 0) & (rows.y <= most) & (rows.y == rows.y.round())):
-                span = "from 0 to `trials`" if family.column == "trials" else "zero or more"
-                raise ValueError(f'`y` holds {float(rows.y[~fine][0])}, but "{name}" takes whole counts, {span}.')
         start = family.start(Scales(replace(rows, task=self.place[rows.task]), len(tasks)), len(classes or ()))
         parameters |= {key: _parameter(key, given.get(key), own, priors) for key, own in start.parameters.items()}
         if name == "ordinal":  # f is centred among the cutpoints, wherever the user put them
@@ -168,6 +163,15 @@ class Responses:
             if own or (process == "log_noise" and kind in _BY_TASK and group.name == "heteroscedastic"):
                 return [self.tasks[task] for task in group.tasks]
         return None
+
+
+def require_counts(names: list[Any], rows: Table) -> None:
+    """Refuses any y that is no count, in the tasks whose family, among `names`, takes counts."""
+    for name in (name for name, family in FAMILIES.items() if family.column and name in names):
+        own = rows[torch.tensor([other == name for other in names])[rows.task]]
+        most, span = (own.trials, "from 0 to `trials`") if name == "binomial" else (torch.inf, "zero or more")
+        if not holds(fine := (own.y >= 0) & (own.y <= most) & (own.y == own.y.round())):
+            raise ValueError(f'`y` holds {float(own.y[~fine][0])}, but "{name}" takes whole counts, {span}.')
 
 
 def _parameter(name: str, given: Any, default: Hyper, priors: bool) -> Hyper:

@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..algebra.trajectory import Point
-from ..checks import require_count
+from ..checks import require_count, require_share
 from ..devices import on, read_device
 from ..inference.coordinates import NAMES, Coordinates
 from ..inference.nuts import NUTS
@@ -68,12 +68,13 @@ def sample(
         require_count(count, name)
     require_count(warmup, "warmup", least=0)
     require_count(1 if cores is None else cores, "cores")
-    if not 0 < target_accept < 1:
-        raise ValueError(f"`target_accept` must lie between 0 and 1, but is {target_accept!r}.")
+    require_share(target_accept, "target_accept")
     if coordinates not in NAMES:
         raise ValueError(f"`coordinates` is {coordinates!r}. Pass one of {list(NAMES)}.")
     if coordinates != "auto" and isinstance(model, MultitaskGP) and model.joint:
         raise ValueError("With Gaussian noise a MultitaskGP integrates u out, so leave out `coordinates`.")
+    if isinstance(model, MultitaskGP):
+        model.require_memory("`sample`")
     init = _fitted(model, args, kwargs, init, seed, device, progress)
     cores = cores if init.device.type == "cpu" else 1
     held = poutine.condition(partial(init.program, *init.args, **init.kwargs), _held(init, hold))
@@ -110,6 +111,8 @@ def _fitted(
         raise ValueError("`init` must be the result of `fit` or `sample` for this same model.")
     if device is not None and read_device(device) != init.device:
         raise ValueError(f"`device` is {device!r}, but `init` was fitted on {init.device}. Leave out one of the two.")
+    if unused := sorted(kwargs.keys() & fit.__kwdefaults__.keys()):  # type: ignore[union-attr]
+        raise TypeError(f"With `init`, `sample` makes no fit of its own, so leave out {unused}.")
     if isinstance(model, MultitaskGP) and (args or kwargs):
         raise TypeError(f"With `init` and a MultitaskGP, `sample` takes no more arguments, but got {[*args, *kwargs]}.")
     # After minibatches too, Gaussian noise lets u be integrated out.
@@ -121,7 +124,7 @@ def _fitted(
 
 def _held(init: Posterior, hold: bool | Sequence[str]) -> dict[str, Tensor]:
     points = init.trained.points
-    names = list(points) * hold if isinstance(hold, bool) else [hold] if isinstance(hold, str) else list(hold)
+    names = list(points) * hold if isinstance(hold, bool) else [hold] if isinstance(hold, str) else list(hold or ())
     if unknown := [name for name in names if name not in points]:
         raise ValueError(f"`hold` names {unknown}, but the sites that can be held are {list(points)}.")
     return {name: points[name] for name in names}

@@ -53,12 +53,12 @@ def first_run(model: Callable[[], Any], guide: Callable[[], Any]) -> tuple[Any, 
 def copied(arguments: Any) -> Any:
     """A model's arguments with every array copied, so that a later edit of the user's cannot reach a posterior.
 
-    Tensors on the CPU go to the default device.
+    Tensors on the CPU go to the default device, and a memory-mapped array stays on disk.
     """
 
     def copy(x: Any) -> Any:
         if isinstance(x, Tensor) and not x.requires_grad:
             return x.to(device_of(x), copy=True)
-        return x.copy() if isinstance(x, np.ndarray) else x
+        return x.copy() if isinstance(x, np.ndarray) and not isinstance(x, np.memmap) else x
 
     return {k: copy(v) for k, v in arguments.items()} if isinstance(arguments, dict) else tuple(map(copy, arguments))

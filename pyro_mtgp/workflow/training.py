@@ -19,10 +19,13 @@ from ..inference.integrated import Integrated
 from ..kernels.inputs import Periodic, Stationary
 from ..processes.marginal import Marginal
 from ..processes.sites import all_rows
+from .checkpoint import Checkpoint
 from .loss import Loss
 from .optimise import Report, assign, copy_of, quasi_newton, stochastic
 from .scales import spread
 from .state import Snapshot, first_run
+from .stream import Feed
+from .team import Team
 
 RESTART_BUDGET = 1e11
 """Operations in one gradient, above which a fit keeps to its first start."""
@@ -57,8 +60,11 @@ def train(
     coupled: bool | None = None,
     restarts: bool = True,
     tolerance: float = 1e-5,
+    team: Team | None = None,
+    feed: Feed | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Trained:
-    guide = AutoSVGP(model, coupled)
+    guide, team, checkpoint = AutoSVGP(model, coupled), team or Team(), checkpoint or Checkpoint()
     trace, start = first_run(model, guide)
     observed = [site for site in trace.nodes.values() if site["type"] == "sample" and site["is_observed"]]
     rows = round(
@@ -68,17 +74,21 @@ def train(
         raise ValueError("`model` observes nothing. Pass its data after it, as in fit(model, X, task, y).")
     with start.restored(), pyro.validation_enabled(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered NaN")  # in a trial step, which is then shortened
-        loss = Loss(model, guide, rows)
-        if loss.is_deterministic():
-            marginals = [site["fn"] for site in observed if isinstance(site["fn"], Marginal)]
-            if restarts and marginals and sum(m.cost for m in marginals) < RESTART_BUDGET:
+        marginals = [site["fn"] for site in observed if isinstance(site["fn"], Marginal)]
+        # The processes must take the same path, so they agree on their sizes and their start.
+        loss, cost = Loss(model, guide, rows, team, feed), sum(m.cost for m in marginals)
+        team.require_same([p.shape for p in loss.params], "parameters")
+        loss.rows, cost = team.gathered((rows * (team.size if any(m.rows.sharded for m in marginals) else 1), cost))[0]
+        assign(loss.params, team.average(copy_of(loss.params)))
+        if all(team.gathered(loss.is_deterministic())):
+            if restarts and marginals and cost < RESTART_BUDGET:
                 _best_start(loss, marginals, min(steps, 20), report)
             resolution = min(
                 (site["fn"].resolution for site in observed if hasattr(site["fn"], "resolution")), default=0.0
             )
-            value, converged = quasi_newton(loss, steps, report, max(tolerance, resolution))
+            value, converged = quasi_newton(loss, steps, report, max(tolerance, resolution), checkpoint)
         else:
-            value, converged = stochastic(loss, steps, report)
+            value, converged = stochastic(loss, steps, report, checkpoint)
         if math.isinf(value):
             raise ValueError(
                 "`model` has no finite loss or gradient at its start. Check its starting values and priors."
@@ -88,10 +98,12 @@ def train(
         return Trained(snapshot, prune_subsample_sites(poutine.trace(guide).get_trace()), value, converged)
 
 
-def train_integrated(model: Callable[[], Any], method: str, steps: int, report: Report) -> Trained:
+def train_integrated(
+    model: Callable[[], Any], method: str, steps: int, report: Report, checkpoint: Checkpoint
+) -> Trained:
     """Learns θ and Z with u integrated out by `method`, whose posterior over u then stands in for the guide's."""
     integrated = Integrated(model, first_run(InitMessenger(init_to_start)(model), lambda: None)[0], method)
-    trained = train(integrated, steps, report)
+    trained = train(integrated, steps, report, checkpoint=checkpoint)
     with trained.snapshot.restored(), torch.no_grad():
         objective, q = poutine.replay(integrated.posterior, trained.guide_trace)()
         site = poutine.trace(lambda: pyro.sample(integrated.gp.site, q, infer={"q": q})).get_trace().nodes
@@ -134,6 +146,7 @@ def _best_start(loss: Loss, marginals: list[Marginal], steps: int, report: Repor
         if shorter:
             params = [p for p, _ in lengthscales]
             values = [unit - math.log(shorter * 3 ** (i % 3)) for i, (_, unit) in enumerate(lengthscales)]
+            values = list(loss.team.average(values))
             if all(map(torch.allclose, params, values)):
                 continue
             assign(params, values)

@@ -1,0 +1,180 @@
+"""Rows that stay on disk: in memory-mapped arrays, or behind a torch `DataLoader`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.utils.data import DataLoader
+
+from ..devices import CPU, on
+from .classes import MAX_CLASSES
+from .columns import as_array
+from .data import BESIDE, Table
+from .state import seeded
+from .team import Team
+
+WINDOW = 100_000
+"""Rows that are read at a time. No more than this are simply kept in memory."""
+SAMPLE = 30_000
+"""Rows from which the starting values, the priors and the inducing inputs are chosen."""
+
+Columns = dict[str, np.ndarray]
+"""X and y, and any task and values beside y, as the user holds them."""
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _at(columns: Columns, rows: Any) -> Columns:
+    return {name: np.asarray(column[rows]) for name, column in columns.items()}
+
+
+class _Arrays:
+    def __init__(self, columns: Columns) -> None:
+        self.columns, self.rows = columns, len(columns["X"])
+        for name, column in columns.items():
+            if len(column) != self.rows:
+                raise ValueError(f"`{name}` has {len(column):,} rows, but `X` has {self.rows:,}. Pass one for each.")
+
+    def blocks(self) -> Iterator[Columns]:
+        return (_at(self.columns, slice(start, start + WINDOW)) for start in range(0, self.rows, WINDOW))
+
+    def window(self, team: Team) -> Columns:
+        """Random rows from this process's shard: every `team.size`-th run of a thousand."""
+        rows = torch.randint(self.rows, (WINDOW * team.size,)).sort().values.numpy()
+        return _at(self.columns, rows[rows // 1000 % team.size == team.rank])
+
+
+class _Loader:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader, self.endless = loader, self._endless()
+
+    def blocks(self) -> Iterator[Columns]:
+        parts, rows = list[Columns](), 0
+        for batch in self.loader:
+            parts.append(_named(batch))
+            if (rows := rows + len(parts[-1]["X"])) >= WINDOW:
+                yield _joined(parts)
+                parts, rows = [], 0
+        if parts:
+            yield _joined(parts)
+
+    def _endless(self) -> Iterator[Columns]:
+        while True:
+            yield from self.blocks()
+
+    def window(self, _team: Team) -> Columns:
+        return next(self.endless)
+
+
+def _named(batch: Any) -> Columns:
+    if isinstance(batch, list | tuple) and len(batch) in (2, 3):
+        batch = dict(zip(("X", "y", "task"), batch, strict=False))
+    if not (isinstance(batch, Mapping) and {"X", "y"} <= set(batch) <= {"X", "y", "task", *BESIDE}):
+        raise ValueError(
+            "Each batch of the DataLoader must be (X, y), (X, y, task), "
+            f"or a dict of X, y and any of {['task', *BESIDE]}."
+        )
+    return {name: as_array(column) for name, column in batch.items()}
+
+
+def _rare(columns: Columns) -> np.ndarray:
+    """Which rows a random sample might miss: the first few of each task, and one with each of its labels."""
+    y = columns["y"].reshape(len(columns["y"]), -1)
+    task, rare = pd.factorize(columns.get("task", np.zeros(len(y))))[0], np.zeros(len(y), dtype=bool)
+    for values in map(pd.Series, y.T):
+        few = values.groupby(task).transform("nunique") <= MAX_CLASSES
+        rare |= (values.groupby([task, values.isna()]).cumcount() < 20).to_numpy()
+        rare |= (few & ~pd.DataFrame({"task": task, "y": values}).duplicated()).to_numpy()
+    return rare
+
+
+def _sample(blocks: Iterator[Columns]) -> tuple[Columns, bool]:
+    """About `SAMPLE` rows, with every task and label among them, and whether those are all the rows."""
+    rng, (first, second) = np.random.default_rng(0), (next(blocks, None) for _ in range(2))
+    if first is None:
+        raise ValueError("The DataLoader in `X` gave no batches. It must start again each time that it is iterated.")
+    if second is None:
+        return first, True
+    kept = _at(first, slice(0)) | {"luck": np.zeros(0)}
+    for block in (block for part in ((first, second), blocks) for block in part):
+        kept = _joined([kept, block | {"luck": rng.random(len(block["X"]))}])
+        kept = _at(kept, _rare(kept) | (kept["luck"] <= np.partition(kept["luck"], SAMPLE)[SAMPLE]))
+    return {name: column for name, column in kept.items() if name != "luck"}, False
+
+
+def open_source(given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The arguments of a model with a sample of its rows in place of all, and their source, if they are on disk."""
+    if isinstance(given["X"], DataLoader):
+        if others := [name for name, value in given.items() if name != "X" and np.ndim(value) > 0]:
+            raise ValueError(f"A DataLoader in `X` gives all that a row has, so leave out `{others[0]}`.")
+        source: Any = _Loader(given["X"])
+    elif isinstance(given["X"], np.memmap) and len(given["X"]) > WINDOW and np.ndim(given["y"]) > 0:
+        source = _Arrays({name: as_array(value) for name, value in given.items() if np.ndim(value) > 0})
+    else:
+        return given, None
+    with seeded(0):
+        sample, whole = _sample(source.blocks())
+    return given | sample, None if whole else source
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    source: Any
+    read: Callable[[Columns], Table]
+    rows: int = 0
+    """Observed values in all."""
+
+    def tables(self) -> Iterator[Table]:
+        """One pass over all rows."""
+        return map(self.read, self.source.blocks())
+
+    def checked(self) -> "Stream":
+        """After a pass that refuses any bad row, and counts the others."""
+        with seeded(0):
+            each = (torch.column_stack([table.X, table.task, table.y]) for table in self.tables() if len(table))
+            counts, moments = zip(
+                *((len(x), torch.stack(torch.std_mean(x, 0, correction=0))) for x in each), strict=True
+            )
+        n, (sd, means) = torch.tensor(counts).double(), torch.stack(moments, 1)
+        chance = (n @ sd / n.sum()) * (10 * n.rsqrt()).clamp(min=0.05)[:, None] + 1e-12 * means.abs()
+        if isinstance(self.source, _Loader) and ((means - n @ means / n.sum()).abs() > chance).any():
+            raise ValueError(
+                "The DataLoader in `X` gives its rows in some order, which would bias a fit. Shuffle them."
+            )
+        return replace(self, rows=sum(counts))
+
+
+class Feed:
+    """A `batch` whose tensors take each minibatch in turn, so that one tape serves them all."""
+
+    def __init__(self, stream: Stream, size: int, team: Team, device: torch.device) -> None:
+        self.stream, self.size, self.team, self.device = stream, size, team, device
+        self.waiting: list[Table] = []
+        self.first = [self._next() for _ in range(10)]
+        self.batch = self.first[0][torch.arange(size)]
+        self.tensors = list(self.batch.columns.values())
+
+    def _next(self) -> Table:
+        while not self.waiting:
+            with on(CPU):
+                parts = [self.stream.read(self.stream.source.window(self.team))]
+                while sum(map(len, parts)) < self.size:
+                    parts.append(self.stream.read(self.stream.source.window(self.team)))
+                table = Table.joined(parts)
+                table = table[torch.randperm(len(table))].to(self.device)
+            self.waiting = [table[end - self.size : end] for end in range(self.size, len(table) + 1, self.size)]
+        return self.waiting.pop()
+
+    def load(self, index: int | None = None) -> None:
+        """The next minibatch, or one of the first ten again."""
+        table = self._next() if index is None else self.first[index]
+        torch._foreach_copy_(self.tensors, list(table.columns.values()))
+
+    def discard(self) -> None:
+        """Drops what it has read ahead, so that what follows depends on the random state alone."""
+        self.waiting = []
