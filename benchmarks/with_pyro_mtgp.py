@@ -1,10 +1,11 @@
-"""pyro_mtgp on the workloads, through Pyro's stock SVI: python with_pyro_mtgp.py WORK...
+"""pyro_mtgp on the workloads, through Pyro's stock SVI: python with_pyro_mtgp.py JOB... | flights
 
 Or on one of the posteriors, through `sample`: python with_pyro_mtgp.py WORK SEED [COORDINATES]
 """
 
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pyro
@@ -22,7 +23,7 @@ def tensor(a):
 
 
 def se(w):
-    return mt.SquaredExponential(lengthscale=torch.ones(w.D))
+    return (mt.Matern52 if w.matern else mt.SquaredExponential)(lengthscale=torch.ones(w.D))
 
 
 def noise(*shape):
@@ -36,26 +37,44 @@ def stochastic(w):
 
     def model():
         f = gp()
-        with pyro.plate("data", w.N, subsample_size=w.B, device=X.device) as i:
+        with pyro.plate("data", w.N, subsample=torch.randint(w.N, (w.B,), device=X.device), device=X.device) as i:
             pyro.sample("y", mt.Probit(f(X[i])) if w.binary else mt.Gaussian(f(X[i], task[i]), noise()), obs=y[i])
 
-    return model
+    return model, gp.posterior
 
 
-def marginal(name, w):
+def marginal(w):
     X, task, y = map(tensor, (w.X, w.task, w.y))
-    if name == "collapsed":
+    if w.sparse:
         gp = mt.CollapsedGP("f", se(w), inducing=tensor(w.Z))
-    elif name == "kronecker":
+    elif w.grid:
         gp = mt.GP("f", mt.ICM(se(w), w.T, rank=2))
         X, task, y = X.repeat_interleave(w.T, 0), torch.arange(w.T).to(task).repeat(w.N), y.flatten()
     else:
         gp = mt.GP("f", mt.LMC([se(w) for _ in range(w.Q)], w.T, rank=1))
-    return lambda: pyro.sample("y", gp.marginal(X, task, noise=noise(w.T) if w.grid else noise()), obs=y)
+
+    def rows():
+        return gp.marginal(X, task, noise=noise(w.T) if w.grid else noise())
+
+    return lambda: pyro.sample("y", rows(), obs=y), lambda _guide: rows().condition(y)
+
+
+@torch.no_grad()
+def predict(f, X, task, kind):
+    values = f(X, task)
+    return (values.sample([100]) if kind == "draws" else values.mean + values.variance).sum().item()
+
+
+def flights():
+    """All of a default fit."""
+    w, start = workloads.flights(), time.perf_counter()
+    posterior = mt.fit(mt.MultitaskGP(w.X, w.y, likelihood="bernoulli"), device=workloads.DEVICE, progress=False)
+    seconds, p = time.perf_counter() - start, posterior.predict(w.X_test).mean.numpy(force=True)
+    workloads.report("pyro_mtgp", "flights", seconds=round(seconds, 1), nlp=workloads.score(p, w.y_test))
 
 
 def step_of_fit(model, guide, rows):
-    """The step that `fit` takes on minibatches."""
+    """The same step from a tape, as `fit` takes it."""
     loss = Loss(model, guide, rows)
     step = loss.stepper(mt.NaturalGradient())
     return lambda: (step(), loss.params[0].sum().item())
@@ -86,17 +105,22 @@ def free_form(name, seed, **options):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] and sys.argv[1] in workloads.POSTERIORS:
+    if sys.argv[1] == "flights":
+        sys.exit(flights())
+    if sys.argv[1] in workloads.POSTERIORS:
         sys.exit(free_form(sys.argv[1], int(sys.argv[2]), coordinates=(sys.argv[3:] or ["auto"])[0]))
-    for name in sys.argv[1:] or workloads.STEPS:
-        w = workloads.synthetic(name)
-        optimisers = {"pyro_mtgp": mt.NaturalGradient()}
-        if hasattr(w, "B"):
-            optimisers["pyro_mtgp adam"] = pyro.optim.Adam({"lr": 0.01})
-        for label, optimiser in optimisers.items():
-            pyro.clear_param_store()
-            model = stochastic(w) if hasattr(w, "B") else marginal(name, w)
-            svi = pyro.infer.SVI(model, mt.AutoSVGP(model, coupled=False), optimiser, pyro.infer.Trace_ELBO())
-            workloads.time_step(label, name, svi.step)
-        with pyro.validation_enabled(False):
-            workloads.time_step("pyro_mtgp in fit", name, step_of_fit(model, svi.guide, w.N))
+    for job, kind, w in workloads.jobs():
+        pyro.clear_param_store()
+        model, posterior = stochastic(w) if hasattr(w, "B") else marginal(w)
+        svi = pyro.infer.SVI(model, mt.AutoSVGP(model, coupled=False), mt.NaturalGradient(), pyro.infer.Trace_ELBO())
+        if kind == "step":
+            workloads.time_step("pyro_mtgp", job, svi.step)
+            with pyro.validation_enabled(False):
+                workloads.time_step("pyro_mtgp in fit", job, step_of_fit(model, svi.guide, w.N))
+            continue
+        svi.step()
+        X, task = tensor(w.X_new), tensor(w.task_new)
+        if w.grid:
+            X, task = X.repeat_interleave(w.T, 0), torch.arange(w.T).to(task).repeat(len(X))
+        with torch.no_grad():
+            workloads.time_step("pyro_mtgp", job, partial(predict, posterior(svi.guide), X, task, kind))
