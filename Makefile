@@ -1,6 +1,4 @@
 PYTHON ?= python3
-# Any torch from 2.11 on works. This one is the release that the tests are run against.
-TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -18,6 +16,5 @@ lint: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)'
 	$(BIN)/pip install -q -e '.[test]'
 	touch $@

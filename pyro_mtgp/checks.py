@@ -27,8 +27,8 @@ def is_single(value: Any) -> bool:
 
 
 def holds(condition: Tensor) -> bool:
-    """Whether `condition` is true everywhere. torch's tracer records no branch, so it checks nothing."""
-    return torch.jit.is_tracing() or bool(condition.all())
+    """Whether `condition` is true everywhere."""
+    return bool(condition.all())
 
 
 class NotFinite(ValueError):
@@ -36,7 +36,7 @@ class NotFinite(ValueError):
 
 
 def require_finite(value: Tensor, name: str, remedy: str = "Drop those rows or fill them in.") -> None:
-    if torch.jit.is_tracing() or value.detach().sum().isfinite():
+    if value.detach().sum().isfinite():
         return
     if not holds(finite := value.isfinite()):
         first = (~finite).nonzero()[0].tolist()
@@ -97,8 +97,6 @@ def as_tasks(task: Any, X: Tensor, num_tasks: int, matrix: bool = False) -> Tens
 
 def require_rows(value: Tensor, name: str, rows: int, constant: bool = False) -> None:
     """Refuses a shape that would broadcast against `rows` latent values. `constant` admits one value for all."""
-    if torch.jit.is_tracing():
-        return
     column = value.dim() > 1 and value.shape[-2:] == (rows, 1) and rows > 1
     if value.shape[-1:] != (rows,) and (not constant or value.shape[-1:].numel() > 1 or column):
         remedy = "Drop its last dimension, with squeeze(-1)." if column else "Pass one value for each row."

@@ -104,9 +104,7 @@ def test_large_sizes_take_every_shortcut_and_stay_right():
     assert_gradients(elbo, truth, rtol=1e-3)
 
 
-@pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*", "ignore:.*found no sample sites"
-)
+@pytest.mark.filterwarnings("ignore:.*found no sample sites")
 @pytest.mark.parametrize(
     "elbo",
     [
@@ -116,9 +114,6 @@ def test_large_sizes_take_every_shortcut_and_stay_right():
         infer.TraceEnum_ELBO,
         infer.TraceTMC_ELBO,
         infer.RenyiELBO,
-        infer.JitTrace_ELBO,
-        infer.JitTraceMeanField_ELBO,
-        infer.JitTraceGraph_ELBO,
     ],
 )
 @pytest.mark.parametrize("vectorised", [False, True])

@@ -50,7 +50,7 @@ def root_of(covariance: Tensor) -> Tensor:
     variances = covariance.diagonal(dim1=-2, dim2=-1)
     jitter = 1e-9 * variances + 1e-13 * variances.sum(-1, keepdim=True) + 1e-100
     root, failures = torch.linalg.cholesky_ex(add_diagonal(covariance, jitter))
-    if not torch.jit.is_tracing() and failures.any():
+    if failures.any():
         cause = "Raise the GP's `jitter`." if covariance.isfinite().all() else OVERFLOW
         raise not_positive_definite("the covariance of one row's latent values", cause)
     return root

@@ -55,8 +55,8 @@ def knee_rule(knee: Tensor, width: Tensor, reach: float = 8.5) -> Iterator[tuple
     knee, width = torch.broadcast_tensors(knee.detach().clamp(-30, 30), width.detach().clamp(1e-8, 30))
     low, high = ((-reach - knee) / width).asinh(), ((reach - knee) / width).asinh()
     needed = (high - low).nan_to_num().max() / 0.12
-    # A tracer or a CUDA graph needs one count for all calls.
-    steady = torch.jit.is_tracing() or (not knee.is_cpu and needed <= 160)
+    # A CUDA graph needs one count for all calls.
+    steady = not knee.is_cpu and needed <= 160
     count = 160 if steady else max(NODES, math.ceil(float(needed)))
     for share in batches(_grid(0, 1, count), knee):
         growth = torch.lerp(low, high, share).exp()
@@ -88,7 +88,7 @@ def expectation(fn: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor, 
     if count is not None:
         return average(at, hermite_rule(count, mean))
     values = torch.cat([at(x) for x, _ in hermite_rule(NODES, mean)])
-    if not torch.jit.is_tracing() and _resolved(values.detach()):
+    if _resolved(values.detach()):
         return torch.tensordot(gauss_hermite(NODES, mean)[1], values, 1)
     with torch.no_grad():
         like = values.new_zeros(values.shape[1 : 1 + mean.dim()])

@@ -72,7 +72,6 @@ class CollapsedGP(InducedProcess, JointProcess):
         signal = weight * prior.variance(rows.X, rows.task)
         # Whitening the sums costs M³ rather than NM², but magnifies their rounding by 1 / jitter.
         late = not tighter and len(weight) > self.num_tasks * self.M and holds(signal.sum() < 1e13 * self.jitter)
-        late = late and not torch.jit.is_tracing()
         values, rebuild = flatten([term.kernel for term in terms])
 
         def features(Z: Tensor, *tensors: Tensor) -> Callable[[Tensor], Tensor]:

@@ -33,8 +33,8 @@ class GP(JointProcess):
     def _solver(self, prior: Prior, rows: Rows, residual: Tensor) -> tuple[Solver, Tensor, Tensor]:
         """The solver, the cells' residuals, and the log density of the rows' scatter about those."""
         X, task = rows.X, rows.task
-        # Equal inputs may have different gradients, and torch's tracer would freeze today's pattern.
-        dense = self.dense or X.requires_grad or torch.jit.is_tracing()
+        # Equal inputs may have different gradients.
+        dense = self.dense or X.requires_grad
         if dense:
             cells = Cells.apart(task, self.num_tasks)
         else:

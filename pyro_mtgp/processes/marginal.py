@@ -103,7 +103,7 @@ class Marginal(dist.TorchDistribution):
 
     def observed(self, y: Any, name: str = "obs") -> Tensor:
         y = as_tensor(y, name, self.rows.X)
-        if not torch.jit.is_tracing() and y.shape != self.event_shape:
+        if y.shape != self.event_shape:
             raise ValueError(
                 f"`{name}` has shape {tuple(y.shape)}, but `X` has {self.event_shape[0]} rows. "
                 "Pass a vector with one value for each."

@@ -94,7 +94,7 @@ class Sites:
                 "Pass it as fixed(value)."
             )
         value = self.param(name, hyper.value.clone, hyper.constraint)
-        if not torch.jit.is_tracing() and value.shape != hyper.shape:
+        if value.shape != hyper.shape:
             raise ValueError(
                 f"Pyro's param store holds `{name}` with shape {tuple(value.shape)}, not {tuple(hyper.shape)}. "
                 "Give this GP another name, or call pyro.clear_param_store()."
