@@ -1,12 +1,12 @@
 """Products in which each row uses the matrix of its own group."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .linalg import add_symmetric_product
+from .linalg import add_symmetric_product, lower_product
 from .recording import opaque
 
 
@@ -99,31 +99,40 @@ def grouped_sum(A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
     return weight[None] @ A if count == 1 else A.new_zeros(count, A.shape[1]).index_add(0, group, A * weight[:, None])
 
 
+class Frame(NamedTuple):
+    """A constant lower-triangular W, and the weights and P of `moments` times it."""
+
+    W: Tensor
+    weights: Tensor
+    P: Tensor
+
+
 class _Moments(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, A: Tensor, weights: Tensor, P: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:
-        AP = grouped_product(A, P, group)
-        ctx.save_for_backward(A, weights, P, group, AP)
-        return grouped_dot(A, weights, group), row_dot(AP, A)
+    def forward(ctx: Any, K: Tensor, weights: Tensor, P: Tensor, frame: Any, group: Tensor) -> tuple[Tensor, Tensor]:
+        A = lower_product(frame.W, K.T).T if frame else K
+        pull = grouped_product(A, frame.P if frame else P, group)
+        ctx.save_for_backward(A, frame.weights if frame else weights, P, group, pull)
+        return grouped_dot(A, weights, group).double(), row_dot(pull, K).double()
 
     @staticmethod
     def backward(ctx: Any, linear: Tensor, quadratic: Tensor) -> tuple[Tensor | None, ...]:
-        A, weights, P, group, AP = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative needs the product's own graph
-            AP = grouped_product(A, P, group)
-        grad_A = grad_P = None
+        A, weights, P, group, pull = ctx.saved_tensors
+        if torch.is_grad_enabled() and A.dtype == torch.float64:  # a second derivative needs the product's own graph
+            pull = grouped_product(A, P, group)
+        linear, quadratic, grad_K, grad_P = linear.to(A.dtype), quadratic.to(A.dtype), None, None
         if ctx.needs_input_grad[0]:
-            grad_A = (AP * (2 * quadratic[:, None])).addcmul_(
-                linear[:, None], weights if len(P) == 1 else weights[group]
-            )
+            grad_K = pull * (2 * quadratic[:, None])
+            grad_K.addcmul_(linear[:, None], weights if len(P) == 1 else weights[group])
         if ctx.needs_input_grad[2]:
             grad_P = grouped_gram(A, quadratic, group, len(P))
-        return grad_A, grouped_sum(A, linear, group, len(P)), grad_P, None
+        return grad_K, grouped_sum(A, linear, group, len(P)), grad_P, None, None
 
 
-def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor) -> tuple[Tensor, Tensor]:
+def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor, frame: Frame | None = None) -> tuple[Tensor, Tensor]:
     """Aᵢ · weights[groupᵢ] and Aᵢ P[groupᵢ] Aᵢᵀ, each (N,), for weights (G, n) and symmetric P (G, n, n).
 
     With G = 1, that one serves every group. The values and their adjoint take one large product each.
+    With a `frame`, AWᵀ takes the place of A, for one product more.
     """
-    return _Moments.apply(A, weights, P, group)
+    return _Moments.apply(A, weights, P, frame, group)

@@ -118,22 +118,24 @@ def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Whitener(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, K: Tensor, what: str, cause: str, jitter: float) -> Tensor:
+    def forward(ctx: Any, K: Tensor, what: str, cause: str, jitter: float) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.share = jitter / max(1, K.shape[-1])
         inverse, failed = try_whitener(add_diagonal(K, ctx.share * K.trace() + 1e-100) if jitter else K)
         if failed.any():
             raise not_positive_definite(what, cause if K.isfinite().all() else OVERFLOW)
         ctx.save_for_backward(inverse)
-        return inverse
+        return inverse, K.new_zeros(()).expand_as(K)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
-        if grad is None:
+    def backward(ctx: Any, grad: Tensor | None, turn: Any) -> tuple[Tensor | None, None, None, None]:
+        if grad is None and turn is None:
             return None, None, None, None
         (inverse,) = ctx.saved_tensors
-        upper = lower_product(inverse, grad.mT)
-        middle = (upper.triu() + upper.triu(1).mT).mul_(-0.5)
+        if grad is not None:
+            own = lower_product(inverse, grad.mT).mT
+            turn = own if turn is None else own + turn
+        middle = turn.tril().add_(turn.tril(-1).mT).mul_(-0.5)
         grad_K = lower_product(inverse, lower_product(inverse, middle, True).mT, True)
         if ctx.share:
             grad_K.diagonal().add_(ctx.share * grad_K.trace())
@@ -145,6 +147,11 @@ def whitener(K: Tensor, what: str, cause: str, jitter: float = 0.0) -> Tensor:
 
     `jitter` times the mean of a single matrix's diagonal is first added to that diagonal.
     """
+    return whitener_and_turn(K, what, cause, jitter)[0]
+
+
+def whitener_and_turn(K: Tensor, what: str, cause: str, jitter: float) -> tuple[Tensor, Tensor]:
+    """L⁻¹, and its relative change, d(L⁻¹) L. That is zero, but a gradient may pass through it."""
     return _Whitener.apply(K, what, cause, jitter)
 
 

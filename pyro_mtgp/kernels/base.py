@@ -43,6 +43,10 @@ class Kernel(Parameterised):
         """k(aᵢ, bⱼ), (N, M), for float64 inputs of shapes (N, D) and (M, D)."""
         raise NotImplementedError
 
+    def single(self, a: Tensor, b: Tensor) -> Tensor:
+        """`covariance`, in float32."""
+        return self.covariance(a, b).float()
+
     def diagonal(self, a: Tensor) -> Tensor:
         """k(aᵢ, aᵢ), (N,)."""
         raise NotImplementedError
@@ -94,6 +98,9 @@ class Combination(Kernel):
 
     def covariance(self, a: Tensor, b: Tensor) -> Tensor:
         return reduce(self.join, (part.covariance(a, b) for part in self.parts))
+
+    def single(self, a: Tensor, b: Tensor) -> Tensor:
+        return reduce(self.join, (part.single(a, b) for part in self.parts))
 
     def diagonal(self, a: Tensor) -> Tensor:
         return reduce(self.join, (part.diagonal(a) for part in self.parts))

@@ -73,6 +73,9 @@ class Stationary(Kernel):
     def covariance(self, a: Tensor, b: Tensor) -> Tensor:
         return radial(self.embed(a)[0], *self.embed(b), self.variance, self.profile)
 
+    def single(self, a: Tensor, b: Tensor) -> Tensor:
+        return radial(self.embed(a)[0], *self.embed(b), self.variance, self.profile, single=True).float()
+
     def diagonal(self, a: Tensor) -> Tensor:
         return self.variance.expand(len(a))
 
@@ -157,5 +160,5 @@ class Periodic(SquaredExponential):
 
 
 def _exp2(x: Tensor) -> Tensor:
-    """2ˣ in place, which torch finds three times sooner than eˣ. It stops at 2⁻²⁰⁰, since underflow is slow."""
-    return x.clamp_(min=-200.0).exp2_()
+    """2ˣ in place, which torch finds three times sooner than eˣ. It stops short of underflow, which is slow."""
+    return x.clamp_(min=-200.0 if x.dtype == torch.float64 else -40.0).exp2_()

@@ -68,7 +68,7 @@ class CollapsedGP(InducedProcess, JointProcess):
         self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool
     ) -> tuple[list[Tensor], Optimal, Tensor]:
         """Lz⁻¹ for each term, the optimal q(u), and the sum over rows that the bound subtracts half of."""
-        terms, whiteners, weight = prior.terms, factorise(prior, self.jitter), 1 / rows.noise
+        terms, whiteners, weight = prior.terms, factorise(prior, self.jitter)[0], 1 / rows.noise
         signal = weight * prior.variance(rows.X, rows.task)
         # Whitening the sums costs M³ rather than NM², but magnifies their rounding by 1 / jitter.
         late = not tighter and len(weight) > self.num_tasks * self.M and holds(signal.sum() < 1e13 * self.jitter)

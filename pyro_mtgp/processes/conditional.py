@@ -13,11 +13,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..algebra.grouped import joined, moments, row_dot
-from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener
+from ..algebra.grouped import Frame, joined, moments, row_dot
+from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener_and_turn
+from ..algebra.single import in_single
 from ..kernels.tasks import Term, all_loadings
 from .function import blocks
 from .prior import Prior, pick, total
+from .sites import rows_sampled_from
+
+DBG = []
+LIMIT = [1e3]
+FULL_FLOAT32 = ("none", "ieee")
 
 Block = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Maps some rows' X and task to their mean, and to the change in their variance from the prior's."""
@@ -35,10 +41,17 @@ class Excess:
     terms: list[int]
     matrix: Tensor
     loadings: Tensor | None = None
+    frame: Frame | None = None
 
     def unwhitened(self, whiteners: list[Tensor]) -> "Excess":
         """The same, for features k(X, Z) in place of A."""
         return replace(self, matrix=congruence(block_diagonal([whiteners[q] for q in self.terms]), self.matrix))
+
+    def single(self, weights: Tensor, whiteners: list[Tensor], turns: Sequence[Tensor]) -> tuple["Excess", Tensor]:
+        """The same and its `weights`, for features k(X, Z) in float32."""
+        own = [[each[q] for q in self.terms] for each in (whiteners, turns)]
+        weights, matrix, frame = in_single(weights, self.matrix, *own)
+        return replace(self, matrix=matrix, frame=frame), weights
 
     def weights(self, terms: list[Term], v: Sequence[Tensor]) -> Tensor:
         """The slots' means, (T, kM) or (1, kM), from each term's, (J_q, M)."""
@@ -52,10 +65,10 @@ class Excess:
         if self.loadings is not None:
             loadings = self.loadings.index_select(0, task).unbind(1)
             if len(slots) == 1:
-                mean, variance = moments(slots[0], weights, self.matrix, task)
+                mean, variance = moments(slots[0], weights, self.matrix, task, self.frame)
                 return loadings[0] * mean, loadings[0].square() * variance
-            slots = [A * w[:, None] for A, w in zip(slots, loadings, strict=True)]
-        return moments(joined(slots), weights, self.matrix, task)
+            slots = [A * w[:, None].to(A.dtype) for A, w in zip(slots, loadings, strict=True)]
+        return moments(joined(slots), weights, self.matrix, task, self.frame)
 
 
 def prior_diagonal(terms: list[Term], M: int) -> Tensor:
@@ -89,11 +102,12 @@ def coloured(q: Belief, design: Tensor) -> Tensor:
     return torch.func.vjp(q.colour, torch.zeros_like(design))[1](design)[0]
 
 
-def factorise(prior: Prior, jitter: float) -> list[Tensor]:
-    """Lz⁻¹ for each term, (M, M). The jitter is a share of the prior variance, so it is smooth and has no units."""
+def factorise(prior: Prior, jitter: float) -> tuple[list[Tensor], list[Tensor]]:
+    """Each term's Lz⁻¹, (M, M), and its turn. The jitter is a share of the variance, so it is smooth and has no units."""
     cause = "The kernel may not be positive definite. If it is, raise `jitter`."
     Z, kernels = prior.Z, [term.kernel for term in prior.terms]
-    return [whitener(k.covariance(Z, Z), "k(Z, Z)", cause, jitter) for k in kernels]
+    pairs = [whitener_and_turn(k.covariance(Z, Z), "k(Z, Z)", cause, jitter) for k in kernels]
+    return [W for W, _ in pairs], [turn for _, turn in pairs]
 
 
 @dataclass(eq=False)
@@ -113,6 +127,12 @@ class Conditional:
     v: Tensor  # (..., JM): sampled values, or the mean of q
     q: Belief | None = None
     notes: Notes = field(default_factory=Notes)
+    turns: Sequence[Tensor] = ()
+
+    @classmethod
+    def of(cls, prior: Prior, jitter: float, v: Tensor, q: Belief | None = None) -> "Conditional":
+        whiteners, turns = factorise(prior, jitter)
+        return cls(prior, whiteners, v, q, turns=turns)
 
     def split(self, v: Tensor) -> Sequence[Tensor]:
         """(..., JM) as (..., J_q, M) for each term."""
@@ -155,22 +175,36 @@ class Conditional:
         return block, weights[0].shape[:-1].numel()
 
     def _given_q(self, rows: int) -> tuple[Block, int]:
-        excess, v = self._excess, self.split(self.v)
+        terms, excess, v = self.prior.terms, self._excess, self.split(self.v)
         # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
         whiten = rows < 2 * max(e.matrix.shape[:2].numel() for e in excess)
-        if not whiten:
+        single = not whiten and self._single_will_do(rows)
+        if not (whiten or single):
             v = [part @ W for part, W in zip(v, self.whiteners, strict=True)]
             excess = [e.unwhitened(self.whiteners) for e in excess]
-        weights = [e.weights(self.prior.terms, v) for e in excess]
+        parts = [(e, e.weights(terms, v)) for e in excess]
+        if single:
+            parts = [e.single(weights, self.whiteners, self.turns) for e, weights in parts]
 
         def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
-            features = self.features(X, whiten)
-            means, variances = zip(
-                *(e.moments(features, w, task) for e, w in zip(excess, weights, strict=True)), strict=True
-            )
+            features = [t.kernel.single(X, self.prior.Z) for t in terms] if single else self.features(X, whiten)
+            means, variances = zip(*(e.moments(features, weights, task) for e, weights in parts), strict=True)
             return total(means), total(variances)
 
         return block, 0
+
+    def _single_will_do(self, rows: int) -> bool:
+        """Whether this is a large step on a minibatch, whose noise is far above the rounding of float32."""
+        large = rows * len(self.prior.Z) ** 2 > 4e6 and self.v.is_cpu and self.v.requires_grad and self.turns
+        if not (large and (N := rows_sampled_from()) and torch.backends.mkldnn.matmul.fp32_precision in FULL_FLOAT32):
+            return False
+        with torch.no_grad():
+            # In units of the prior's spread: rounding moves f by about ε |m Lz⁻¹|, and q(u) implies the data's noise.
+            spreads = torch.stack([W[0, 0] for W in self.whiteners]).reciprocal()
+            sizes = torch.stack([(m @ W).norm() for m, W in zip(self.split(self.v), self.whiteners, strict=True)])
+            noise = self.q.L.diagonal(dim1=1, dim2=2).abs().amin() * N**0.5  # type: ignore[union-attr]
+            self.__dict__["dbg"] = DBG.append((float((spreads * sizes).amax()), float(noise)))
+            return bool(((spreads * sizes < LIMIT[0] * noise) & (spreads.log().abs() < 14)).all())
 
     def covariance(self, X: Tensor, task: Tensor) -> Tensor:
         """(N, N)."""

@@ -33,6 +33,11 @@ def users_plates() -> dict[str, int]:
     return {f.name: f.dim for f in get_plates() if f.vectorized and f.name not in _PARTICLE_PLATES}
 
 
+def rows_sampled_from() -> int:
+    """The full size of an enclosing plate that takes minibatches, or zero."""
+    return max((frame.full_size for frame in get_plates() if (frame.full_size or 0) > frame.size), default=0)
+
+
 def fixed(value: Any) -> Hyper:
     """Holds a hyperparameter, or the inducing inputs, at `value`.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..kernels.tasks import all_loadings
 from ..likelihoods.base import Likelihood
-from ..processes.conditional import Conditional, factorise
+from ..processes.conditional import Conditional
 from ..processes.induced import InducedProcess
 from ..processes.marginal import Marginal
 from ..processes.prior import Prior
@@ -57,7 +57,7 @@ def _samples(trace: Any) -> list[dict[str, Any]]:
 
 
 def given_u(gp: InducedProcess, prior: Prior, values: dict[str, Tensor]) -> Conditional:
-    return Conditional(prior, factorise(prior, gp.jitter), values[f"{gp.name}.u"].double())
+    return Conditional.of(prior, gp.jitter, values[f"{gp.name}.u"].double())
 
 
 def _spaced(count: int, most: int | None) -> slice:
