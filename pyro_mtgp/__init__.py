@@ -5,6 +5,7 @@ from .inference.natural import NaturalGradient
 from .inference.nuts import NUTS
 from .inference.recentre import Recentre
 from .kernels.base import Kernel
+from .kernels.custom import CustomKernel
 from .kernels.inputs import Linear, Matern12, Matern32, Matern52, Periodic, SquaredExponential
 from .kernels.priors import LKJCholesky
 from .kernels.tasks import ICM, LMC, Independent
@@ -22,9 +23,11 @@ from .processes.sites import fixed
 from .processes.sparse import SparseGP
 from .workflow.fitting import fit
 from .workflow.model import MultitaskGP
+from .workflow.plots import plot_correlation, plot_predictions, plot_training
 from .workflow.posterior import Posterior
 from .workflow.prediction import Prediction
 from .workflow.sampling import sample
+from .workflow.saving import load
 
 __all__ = [
     "GP",
@@ -34,6 +37,7 @@ __all__ = [
     "AutoSVGP",
     "Binomial",
     "CollapsedGP",
+    "CustomKernel",
     "Expected",
     "Gaussian",
     "Heteroscedastic",
@@ -64,5 +68,9 @@ __all__ = [
     "StudentT",
     "fit",
     "fixed",
+    "load",
+    "plot_correlation",
+    "plot_predictions",
+    "plot_training",
     "sample",
 ]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import pyro_mtgp
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
@@ -19,6 +21,18 @@ def test_the_examples_on_a_page_run_in_order(page):
     for block in BLOCK.findall(page.read_text()):
         exec(compile(block, page, "exec"), namespace)
     assert "mt" in namespace
+
+
+def test_the_api_page_has_every_public_name_and_every_link_leads_somewhere():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in pyro_mtgp.__all__ if not re.search(rf"`{name}\b", text)] == []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w/]+\.md)#?([\w-]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in ["", *(text.lower().replace("`", "").replace(" ", "-") for text in headings)], (
+                page,
+                anchor,
+            )
 
 
 def run(tutorial, folder):

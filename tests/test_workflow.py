@@ -193,6 +193,9 @@ HARD = {
     "no noise": (X, F[:, :2], None),
     "every row repeated": (X.repeat(2, 0), Y[:, 1].repeat(2), None),
     "a task with no rows": (X, np.c_[Y[:, 1], np.full(30, np.nan)], None),
+    "tiny scales": (X * 1e-8, Y[:, :2] * [1e-8, 1e8], None),
+    "huge scales": (np.c_[X * 1e8, X**2 * 1e-8], Y[:, 1] * 1e8, None),
+    "more inducing inputs than rows": (X[:3], Y[:3, 1:], None),
     "a large offset": (X + 1e9, Y[:, 1] + 1e9, None),
 }
 
@@ -204,6 +207,36 @@ def test_hard_data_gives_finite_predictions_near_the_data(data, options):
     p = fit(x, y, task, **options).predict(x, task)
     assert p.mean.isfinite().all() and (p.variance > 0).all() and p.variance.isfinite().all()
     assert np.nanmax(np.abs(p.mean.numpy() - y) / p.stddev.numpy()) < 4
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "y"),
+    [("bernoulli", X[:, 0] > 3), ("logit", X[:, 0] > 9), ("softmax", X[:, 0] // 2), ("ordinal", X[:, 0] // 2)],
+)
+def test_separable_classes_stay_finite(likelihood, y):
+    p = fit(X, y, likelihood=likelihood, inducing=6).predict(X)
+    assert p.log_prob(y).isfinite().all() and (p.latent.variance > 0).all() and np.mean(p.label == y) > 0.9
+
+
+@settings(max_examples=12)
+@given(
+    st.integers(0, 99),
+    st.booleans(),
+    st.sampled_from([np.array, torch.tensor, np.ndarray.tolist, pd.Series, pl.Series]),
+)
+def test_form_container_and_label_type_change_nothing(exact, seed, wide, hold):
+    rng, want = np.random.default_rng(seed), exact.predict(NEW, 2)
+    if wide:
+        i = rng.permutation(30)
+        columns = {name: hold(Y[i, t]) for t, name in enumerate("abc")}
+        y = pl.DataFrame(columns).fill_nan(None) if hold is pl.Series else columns
+        got = fit(hold(X[i, 0]), y, kernel=mt.Matern52()).predict(hold(NEW[:, 0]), "c")
+    else:
+        i, labels = rng.permutation(len(ROW)), [[-5, 0, 70], ["a", "b", "c"]][seed % 2]
+        task = [labels[t] for t in TASK[i]]
+        task = pd.Categorical(task) if seed % 3 == 0 else pl.Series(task) if seed % 3 == 1 else task
+        got = fit(hold(X[ROW[i], 0]), hold(Y[ROW, TASK][i]), task, kernel=mt.Matern52()).predict(NEW, labels[2])
+    close(torch.stack([got.mean, got.stddev]), torch.stack([want.mean, want.stddev]), 1e-3)
 
 
 def test_a_model_runs_under_stock_pyro():

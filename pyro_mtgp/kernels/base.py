@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..checks import as_inputs
@@ -20,7 +21,7 @@ Features = Callable[[Tensor], Tensor]
 class Kernel(Parameterised):
     """A covariance function of inputs.
 
-    A subclass defines `covariance` and `diagonal`, and `features` if whole functions are to be
+    A subclass defines `covariance`, and `features` if whole functions are to be
     drawn. They read hyperparameters as attributes, and pick their columns with `select`.
     """
 
@@ -49,7 +50,7 @@ class Kernel(Parameterised):
 
     def diagonal(self, a: Tensor) -> Tensor:
         """k(aᵢ, aᵢ), (N,)."""
-        raise NotImplementedError
+        return torch.cat([self.covariance(part, part).diagonal() for part in a.split(128)])
 
     def features(self, count: int, like: Tensor) -> Features:
         """Draws `count` random features for inputs with the columns and device of `like`."""
@@ -77,10 +78,15 @@ class Kernel(Parameterised):
         return kernel.covariance(a, a if X2 is None else as_inputs(X2, "X2", a.shape[-1], a))
 
     def __add__(self, other: "Kernel") -> "Kernel":
-        return Sum.of(self, other) if isinstance(other, Kernel) else NotImplemented
+        return self._joined(Sum, other)
 
     def __mul__(self, other: "Kernel") -> "Kernel":
-        return Product.of(self, other) if isinstance(other, Kernel) else NotImplemented
+        return self._joined(Product, other)
+
+    def _joined(self, combination: Any, other: Any) -> Any:
+        from .foreign import as_kernel  # which is built on this file
+
+        return combination.of(self, other) if isinstance(other := as_kernel(other), Kernel) else NotImplemented
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'' if self.columns is None else f'columns={self.columns}'})"

@@ -94,6 +94,12 @@ def hyper(
     return result
 
 
+def signed_as_it_starts(given: Any, name: str) -> Hyper:
+    """Reads an argument whose constraint is not known. One that starts positive stays so."""
+    read = hyper(given, name, constraints.real)
+    return replace(read, constraint=constraints.positive) if holds(read.value > 0) else read
+
+
 def shaped(hyper: Hyper, name: str, shape: tuple[int, ...]) -> Hyper:
     """`hyper` with `shape`, where one number or one scalar prior stands for every element."""
     if hyper.shape == shape:

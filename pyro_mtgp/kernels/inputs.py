@@ -74,6 +74,8 @@ class Stationary(Kernel):
         return radial(self.embed(a)[0], *self.embed(b), self.variance, self.profile)
 
     def single(self, a: Tensor, b: Tensor) -> Tensor:
+        if type(self).covariance is not Stationary.covariance:
+            return super().single(a, b)
         return radial(self.embed(a)[0], *self.embed(b), self.variance, self.profile, single=True).float()
 
     def diagonal(self, a: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.distributions import Distribution, constraints
 
 from ..checks import require_count
 from .base import Kernel
+from .foreign import as_kernel
 from .hyper import Hyper, Parameterised, hyper
 from .priors import LKJCholesky
 
@@ -92,7 +93,7 @@ class MultitaskKernel(Parameterised):
         raise NotImplementedError
 
     def __add__(self, other: Any) -> "MultitaskKernel":
-        if isinstance(other, Kernel):
+        if isinstance(as_kernel(other), Kernel):
             raise TypeError(
                 "Adding an input kernel to a multitask kernel is ambiguous. Wrap it: Independent(kernel, num_tasks) "
                 "gives each task its own function, and ICM(kernel, num_tasks) learns how they share one."
@@ -102,6 +103,7 @@ class MultitaskKernel(Parameterised):
     def __mul__(self, other: Any) -> "MultitaskKernel":
         if isinstance(other, MultitaskKernel):
             raise TypeError("Multitask kernels do not multiply one another. Multiply by an input kernel instead.")
+        other = as_kernel(other)
         return MultitaskProduct(self.num_tasks, [self, other]) if isinstance(other, Kernel) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
@@ -223,8 +225,14 @@ class LMC(MultitaskSum):
         super().__init__(terms)
 
 
+def read_kernel(kernel: Any) -> Kernel | MultitaskKernel:
+    if not isinstance(kernel := as_kernel(kernel), Kernel | MultitaskKernel):
+        raise TypeError(f"`kernel` must be a kernel, such as Matern52() or ICM(Matern52(), 3), but is {kernel!r}.")
+    return kernel
+
+
 def _input_kernel(kernel: Any) -> Kernel:
-    if not isinstance(kernel, Kernel):
+    if not isinstance(kernel := as_kernel(kernel), Kernel):
         raise TypeError(f"`kernel` must be an input kernel, such as Matern52(), but is {kernel!r}.")
     return kernel
 

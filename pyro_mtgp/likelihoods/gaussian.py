@@ -9,7 +9,9 @@ from torch.distributions import constraints
 
 from ..algebra.quadrature import LOG_2PI
 from ..checks import By, as_noise
+from ..processes.function import LatentFunction
 from ..processes.latent import Latent
+from ..processes.updated import Updated
 from .base import Likelihood, require_latent, shape_of
 
 
@@ -51,6 +53,16 @@ class Gaussian(Likelihood):
 
     def cdf(self, y: Tensor) -> Tensor:
         return torch.special.ndtr((y - self.mean) / self.variance.sqrt())
+
+    def updated(self, seen: "Gaussian", y: Any) -> "Gaussian":
+        """This, once `seen`, at other rows of the same GP, is observed to be `y`."""
+        if any(len(own.f.sources) > 1 or own.f.sources[0][0] is not None for own in (self, seen)):
+            raise ValueError("`given` needs the values of one GP, and this site scales or adds them. Refit instead.")
+        (_, f, X, task), (_, _, seen_X, seen_task) = self.f.sources[0], seen.f.sources[0]
+        readings = seen.observed(y, "given") - seen.mean + f.marginals(seen_X, seen_task)[0]
+        after = Updated.of(f.single(), seen_X, seen_task, seen.noise.expand_as(readings), readings)
+        shift = self.f.mean - f.marginals(X, task)[0]
+        return Gaussian(LatentFunction([after], f.width)(X, task) + shift, self.noise, by="row")
 
     def bracket(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.mean, self.variance.sqrt(), torch.zeros_like(self.mean, dtype=torch.bool)

@@ -206,16 +206,21 @@ class Conditional:
             self.__dict__["dbg"] = DBG.append((float((spreads * sizes).amax()), float(noise)))
             return bool(((spreads * sizes < LIMIT[0] * noise) & (spreads.log().abs() < 14)).all())
 
-    def covariance(self, X: Tensor, task: Tensor) -> Tensor:
-        """(N, N)."""
-        pairs = list(zip(self.prior.terms, self.features(X), strict=True))
-        covariance = self.prior.covariance(X, task)
-        covariance = covariance - total([t.B[task][:, task] * (A @ A.T) for t, A in pairs])
-        if self.q is None:
-            return covariance
-        design = torch.cat([(t.loadings[task, :, None] * A[:, None]).flatten(1) for t, A in pairs], 1)
-        root = coloured(self.q, design)
-        return covariance + root @ root.T
+    def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
+        """Between these rows and the X and task in `others`, or these again."""
+        terms = self.prior.terms
+
+        def side(X: Tensor, task: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+            features = self.features(X)
+            if self.q is None:
+                return task, features, X[:, :0]
+            design = [(t.loadings[task, :, None] * A[:, None]).flatten(1) for t, A in zip(terms, features, strict=True)]
+            return task, features, coloured(self.q, joined(design))
+
+        left = side(X, task)
+        (task, features, root), (task2, features2, root2) = left, side(*others) if others else left
+        explained = [t.B[task][:, task2] * (A @ A2.T) for t, A, A2 in zip(terms, features, features2, strict=True)]
+        return (self.prior.covariance(X, task, *others) - total(explained)).addmm(root, root2.T)
 
     def across(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """For C tasks at each input, (N, C): the means, (..., NC), and each row's covariance, flat, (NCC,)."""

@@ -87,15 +87,17 @@ class ExactPosterior:
         mean, explained = (part[order.argsort()] for part in parts)
         return self.prior.mean(X, task) + mean, self.prior.variance(X, task) - explained
 
-    def covariance(self, X: Tensor, task: Tensor) -> Tensor:
-        cells, inputs = self.solver.cells, self.solver.inputs
+    def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
+        cells, inputs, (X2, task2) = self.solver.cells, self.solver.inputs, others or (X, task)
 
         def explained(X_part: Tensor, task_part: Tensor) -> Tensor:
             cross = self.prior.covariance(X_part, task_part, inputs[cells.input], cells.task)
-            return self._interpolant(self.solver.solve(cross))(X, task)
+            return self._interpolant(self.solver.solve(cross))(X2, task2)
 
-        rows = max(1, 2**23 // (cells.num_tasks * (len(inputs) + len(X))))
-        return self.prior.covariance(X, task) - torch.cat(list(map(explained, X.split(rows), task.split(rows))))
+        rows = max(1, 2**23 // (cells.num_tasks * (len(inputs) + len(X2))))
+        return self.prior.covariance(X, task, *others) - torch.cat(
+            list(map(explained, X.split(rows), task.split(rows)))
+        )
 
     def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """A draw from the prior, moved by the posterior mean of its own error (Wilson et al. 2020)."""

@@ -39,9 +39,12 @@ class InducedProcess(Process):
         self.M, self.width = self.inducing.shape
         hypers, Z = self.hypers(self.width).items(), self.inducing.value
         starts = {path: h.value[(0,) * h.particles].detach().to(Z.device) for path, h in hypers}
-        self.layout = Prior(self.recipes(self.width), starts).terms  # for their sizes alone
+        self.layout = self.prior_at(starts).terms  # for their sizes alone
         self.num_latent = sum(term.size for term in self.layout)
         require_factor_fits(len(self.layout), self.M, "Use fewer `inducing` inputs.")
+
+    def prior_at(self, values: dict[str, Tensor]) -> Prior:
+        return Prior(self.recipes(self.width), values)
 
 
 def _read_inducing(inducing: Any) -> Hyper:

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 MAX_JOINT_ROWS = 20_000
 """A joint covariance of this many rows takes 3.2 GB."""
 _FACTORISED_ROWS = 3_000
+_NO_TENSOR = (
+    "since they are a distribution and not a tensor. Pass them to a likelihood, or transform them inside one, "
+    "as in Expected(lambda f: dist.Poisson(f.exp()), f)."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,13 +142,14 @@ class Latent:
     def __rsub__(self, other: Any) -> "Latent":
         return -self + other
 
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise TypeError(f"torch and its distributions cannot take latent values, {_NO_TENSOR}")
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            raise AttributeError(
-                f"Latent values have no `{name}`, since they are a distribution and not a tensor. Pass them to a "
-                "likelihood, or transform them inside one, as in Expected(lambda f: dist.Poisson(f.exp()), f)."
-            )
+            raise AttributeError(f"Latent values have no `{name}`, {_NO_TENSOR}")
 
     def __repr__(self) -> str:
         return f"Latent(mean={self.mean}, variance={self.variance})"

@@ -47,7 +47,7 @@ class Optimal:
     """Built from Σ aaᵀ / σ², (T, n, n), and Σ ra / σ², (T, n), where a stacks the Q terms' M whitened features."""
 
     def __init__(self, terms: list[Term], gram: Tensor, projection: Tensor) -> None:
-        self.terms, self.gram = terms, gram
+        self.terms, self.gram, self.projection = terms, gram, projection
         T, Q = len(gram), len(terms)
         self.M = M = gram.shape[-1] // Q
         # (T, R, Q): each shared function's loadings, in the slot of its term.

@@ -13,7 +13,7 @@ from ..algebra.memory import keep_heap
 from ..devices import device_of
 from ..kernels.base import Kernel
 from ..kernels.hyper import Hyper, Parameterised
-from ..kernels.tasks import Independent, MultitaskKernel, Term
+from ..kernels.tasks import Independent, MultitaskKernel, Term, read_kernel
 from .means import FunctionMean, as_mean
 from .sites import Sites, register_module
 
@@ -105,8 +105,7 @@ class Process:
     def __init__(self, name: str, kernel: Kernel | MultitaskKernel, mean: Any = None) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"`name` must be a string, which starts the names of this GP's sites, but is {name!r}.")
-        if not isinstance(kernel, Kernel | MultitaskKernel):
-            raise TypeError(f"`kernel` must be a kernel, such as Matern52() or ICM(Matern52(), 3), but is {kernel!r}.")
+        kernel = read_kernel(kernel)
         keep_heap()
         self.name, self.sites = name, Sites()
         self.kernel = Independent(kernel, 1) if isinstance(kernel, Kernel) else kernel

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyro
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributions import constraints, transform_to
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..algebra.tape import holding
 from ..checks import as_tensor, is_single
 from ..kernels.constraints import Logarithmic
 from ..kernels.hyper import Hyper
@@ -161,6 +162,36 @@ class AtSites(Messenger):
 
     def __init__(self, visit: Callable[[dict[str, Any]], None]) -> None:
         self._pyro_sample = visit
+
+
+class SavedParameters(Messenger):
+    """Refuses a model whose parameters are not among `values`, and lends those `of_modules` to their modules."""
+
+    def __init__(self, values: dict[str, Tensor], of_modules: list[str]) -> None:
+        self.values, self.of_modules, self.loans = values, of_modules, ExitStack()
+
+    def _require(self, matches: bool, name: str) -> None:
+        if not matches:
+            raise ValueError(
+                f"`model` has a `{name}` that is not in the saved posterior. Pass the one that was fitted."
+            )
+
+    def _pyro_param(self, message: dict[str, Any]) -> None:
+        name, own = message["name"], message["args"][-1]
+        self._require(name in self.values, name)
+        if name in self.of_modules:
+            message["value"] = saved = self.values[name]
+            if isinstance(own, torch.nn.Parameter):
+                self._require(own.shape == saved.shape, name)
+                self.loans.enter_context(holding({own: saved.to(own)}))
+                message["value"] = own
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        self._require(message["value"] is not None or not {"start", "gp"} & message["infer"].keys(), message["name"])
+
+    def __exit__(self, *error: Any) -> None:
+        self.loans.close()
+        super().__exit__(*error)
 
 
 class _Reached(Exception):

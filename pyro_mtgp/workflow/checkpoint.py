@@ -23,8 +23,8 @@ class Checkpoint:
         self.saved: Any = None
         if self.path is None:
             return
-        if self.team.rank == 0 and not self.path.parent.is_dir():
-            raise ValueError(f"`checkpoint` is in the folder {self.path.parent}, which does not exist. Make it first.")
+        if self.team.rank == 0:
+            storage.require_folder(self.path, "checkpoint")
         found = self.team.rank == 0 and self.path.exists()
         self.saved = self.team.gathered(storage.read(self.path, KIND, VERSION) if found else None)[0]
 

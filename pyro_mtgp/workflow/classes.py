@@ -104,6 +104,10 @@ class Labels:
     read: Callable[[Any], Tensor] = lambda y: as_tensor(y, "y")
     task: Any = None
     by_task: Sequence[list[Any] | None] = ()
+    tasks: Sequence[Any] = ()
+
+    def of(self, task: int) -> list[Any] | None:
+        return self.by_task[task] if self.by_task else None
 
     @property
     def classes(self) -> list[Any] | None:

@@ -16,15 +16,21 @@ from ..checks import as_inputs, as_tensor
 from ..devices import CPU
 
 
+def _wrapped(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = pd.DataFrame({name: x if isinstance(x, pd.Series) else as_array(x) for name, x in value.items()})
+    return nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+
+
 def as_frame(value: Any) -> Any:
-    frame = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+    frame = _wrapped(value)
     if isinstance(frame, nw.Series):
         return frame.alias(str(frame.name)).to_frame()
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
 def column_names(value: Any) -> list[str] | None:
-    frame = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+    frame = _wrapped(value)
     return [str(name) for name in frame.columns] if isinstance(frame, nw.DataFrame) else None
 
 
@@ -47,6 +53,17 @@ def require_aligned(**arguments: Any) -> None:
 
 def _days(times: np.ndarray) -> np.ndarray:
     return (times - np.datetime64(0, "s") if times.dtype.kind == "M" else times) / np.timedelta64(1, "D")
+
+
+def as_dates(days: np.ndarray) -> np.ndarray:
+    return (days * 86400e6).astype("datetime64[us]")
+
+
+def dated_columns(X: Any, width: int) -> list[bool]:
+    """Which columns hold dates."""
+    if (frame := as_frame(X)) is not None:
+        return [dtype in (nw.Date, nw.Datetime) for dtype in frame.schema.values()]
+    return [isinstance(as_array(X[:1]).flat[0], date | np.datetime64)] * width
 
 
 def _holds_times(value: Any) -> bool:

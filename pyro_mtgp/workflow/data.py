@@ -10,7 +10,17 @@ from torch import Tensor
 
 from ..checks import holds
 from .classes import class_numbers, read_cells
-from .columns import as_array, column_names, distinct, encode, read_inputs, read_numbers, require_aligned, show
+from .columns import (
+    as_array,
+    column_names,
+    dated_columns,
+    distinct,
+    encode,
+    read_inputs,
+    read_numbers,
+    require_aligned,
+    show,
+)
 
 BESIDE = {
     "known_noise": (lambda x: x >= 0, "finite variances, zero or more"),
@@ -57,6 +67,8 @@ class Schema:
     columns: list[str] | None
     tasks: list[Any]
     wide: bool
+    dated: list[bool]
+    """Which columns held dates."""
     classes: list[Any] = field(default_factory=list)
     """For each task, the labels of its classes in order, or None if y is a number."""
     takes: dict[str, list[bool]] = field(default_factory=dict)
@@ -66,7 +78,7 @@ class Schema:
 
     def new_rows(self, X: Any, task: Any = None, y: Any = None, **beside: Any) -> tuple[Table, tuple[int, ...]]:
         """More rows, laid out as the training data was, and the shape to give their predictions."""
-        require_aligned(X=X, task=task, **beside)
+        require_aligned(X=X, y=y, task=task, **beside)
         X, T = read_inputs(X, "X", self.columns, self.width), len(self.tasks)
         if task is None and self.wide:
             codes = torch.arange(T).expand(len(X), T)
@@ -104,22 +116,22 @@ class Schema:
         return numbers
 
     def _by_name(self, given: Any, values: Any) -> Any:
-        """`values`, with their columns in the tasks' order if `given` names them after the tasks."""
-        if self.wide and (names := column_names(given)) and sorted(names) == sorted(map(str, self.tasks)):
-            return values[:, [names.index(str(task)) for task in self.tasks]]
-        return values
+        """`values`, with their columns in the tasks' order if `given` names them. Absent ones are NaN."""
+        names, tasks = column_names(given) or [], list(map(str, self.tasks))
+        if not (self.wide and set(names) & set(tasks)):
+            return values
+        if unknown := [name for name in names if name not in tasks]:
+            raise ValueError(f"The columns {show(unknown)} are not among the tasks, {show(tasks)}. Drop them.")
+        ordered = pd.DataFrame(as_array(values), columns=names).reindex(columns=tasks).to_numpy(copy=True)
+        return torch.from_numpy(ordered) if isinstance(values, Tensor) else ordered
 
     def outputs(self, y: Any, task: Tensor) -> Tensor:
         """Observations as numbers, with NaN where there are none. `task` has the shape that they need."""
         values = read_cells(y) if any(self.classes) else read_numbers(y, "y").numpy()
         values = self._by_name(y, values)
-        if not any(self.classes):
-            return torch.from_numpy(values)
         if values.shape != task.shape:
-            raise ValueError(
-                f"`y` has shape {values.shape}, but the predictions have shape {tuple(task.shape)}. Match them."
-            )
-        return class_numbers(values, task, self.classes)
+            raise ValueError(f"`y` has shape {values.shape}, but its rows have shape {tuple(task.shape)}. Match them.")
+        return class_numbers(values, task, self.classes) if any(self.classes) else torch.from_numpy(values)
 
 
 def _labels(task: Any, rows: int) -> np.ndarray:
@@ -158,7 +170,7 @@ def _declare(seen: list[Any], tasks: Any, num_tasks: int | None) -> list[Any]:
 
 def read_layout(X: Any, y: Any, task: Any, tasks: Any, num_tasks: int | None) -> tuple[Tensor, Tensor, Schema]:
     """X, the task of each value of y, (N,) or (N, T), and the schema so far."""
-    columns, names, X = column_names(X), column_names(y), read_inputs(X, "X")
+    columns, names, given_X, X = column_names(X), column_names(y), X, read_inputs(X, "X")
     shape = tuple(y.shape if hasattr(y, "shape") else read_cells(y).shape)
     if len(shape) not in ((1, 2) if task is None else (1,)) or shape[0] != len(X):
         raise ValueError(
@@ -176,4 +188,4 @@ def read_layout(X: Any, y: Any, task: Any, tasks: Any, num_tasks: int | None) ->
         given = _labels(0 if task is None else task, len(X))
         labels = _declare(distinct(given), tasks, num_tasks)
         codes = encode(given, labels, "task")
-    return X, codes, Schema(X.shape[1], columns, labels, len(shape) == 2)
+    return X, codes, Schema(X.shape[1], columns, labels, len(shape) == 2, dated_columns(given_X, X.shape[1]))

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,14 @@ from ..devices import on, read_device
 from ..inference.integrated import METHODS
 from .checkpoint import Checkpoint
 from .model import MultitaskGP
-from .posterior import Posterior, TablePosterior
-from .search import choose_kernel, warm_start
+from .posterior import Posterior
+from .search import Interrupted, choose_kernel, rehearsed
 from .state import copied, seeded
 from .stream import Feed
+from .tables import TablePosterior
 from .team import Team
 from .training import Trained, train, train_integrated
+from .warm import Earlier, continued
 
 MAX_COLLAPSED_ROWS = 50_000
 MAX_FULL_BATCH_ROWS = 3_000
@@ -33,6 +35,7 @@ def fit(
     *args: Any,
     method: str = "svi",
     seed: int = 0,
+    init: Posterior | None = None,
     batch_size: int | None = None,
     coupled: bool | None = None,
     max_steps: int = 10_000,
@@ -45,13 +48,14 @@ def fit(
     """Fits a `MultitaskGP`, or any Pyro model that uses our primitives, called with `args` and `kwargs`.
 
     Each q(u) is Gaussian, and all else gets a point estimate. The model, its modules and Pyro's
-    param store are left as they were: the result holds the fitted values.
+    param store are left as they were: the result holds the fitted values. Ctrl-C returns the fit so far.
 
     Args:
         method: "svi" maximises the ELBO, for any likelihood. For probit labels on all rows there are also
             "mean_field" (VarDTC with mean field) and "ep" (expectation propagation on the FITC prior).
             "collapsed" keeps a `MultitaskGP` with Gaussian noise to the collapsed bound, however many its rows.
         seed: Sets the minibatches, and anything else that is random.
+        init: An earlier posterior to start from. `model` may have more rows or more tasks than it had.
         batch_size: Rows in a minibatch of a `MultitaskGP`. By default it is chosen from the size of
             the data. Other models choose for themselves, with a plate's `subsample_size`.
         coupled: As in `AutoSVGP`.
@@ -82,6 +86,10 @@ def fit(
         )
     if method == "collapsed" and not (isinstance(model, MultitaskGP) and model.joint and model.inducing):
         raise ValueError('`method="collapsed"` is for a MultitaskGP with Gaussian noise and inducing inputs.')
+    if not isinstance(init, Posterior | None):
+        raise TypeError(f"`init` must be the result of `fit`, `sample` or `load`, but is a {type(init).__name__}.")
+    if isinstance(model, MultitaskGP):
+        model.require_data()
     team = Team.join() if distributed else Team()
     arrays = [model.data.X] if isinstance(model, MultitaskGP) else [*args, *kwargs.values()]
     device = device or next((x.device for x in arrays if isinstance(x, Tensor) and not x.is_cpu), None)
@@ -90,12 +98,15 @@ def fit(
     with seeded(seed), tqdm(desc="fit", unit=" steps", disable=quiet) as bar, pyro.poutine.block():
         plan = _Plan(method, max_steps, coupled, device, team, saved, bar)
         if isinstance(model, MultitaskGP):
-            posterior: Posterior = _fit_table(model.to(device), batch_size, plan)
+            posterior: Posterior = _fit_table(model.to(device), batch_size, plan, init)
         else:
             with on(device):
                 args, kwargs = copied(args), copied(kwargs)
+            plan = replace(plan, earlier=init and Earlier.of(init))
             posterior = Posterior(model, model, args, kwargs, plan.run(partial(model, *args, **kwargs)))
-    if not posterior.trained.converged:
+    if posterior.trained.interrupted:
+        warnings.warn("Interrupted: this is the fit so far. To go on, pass it to `fit` as `init`.", stacklevel=2)
+    elif not posterior.trained.converged:
         warnings.warn(f"The fit had not converged after {max_steps} steps. Raise `max_steps`.", stacklevel=2)
     return posterior
 
@@ -109,6 +120,7 @@ class _Plan:
     team: Team
     checkpoint: Checkpoint
     bar: Any
+    earlier: Earlier | None = None
 
     def report(self, steps: int, loss: float) -> None:
         self.bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
@@ -117,12 +129,12 @@ class _Plan:
     def run(self, program: Callable[[], Any], restarts: bool = True, feed: Feed | None = None) -> Trained:
         with on(self.device):
             if self.method in METHODS:
-                return train_integrated(program, self.method, self.steps, self.report, self.checkpoint)
+                return train_integrated(program, self.method, self.steps, self.report, self.checkpoint, self.earlier)
             options: Any = {"team": self.team, "feed": feed, "checkpoint": self.checkpoint}
-            return train(program, self.steps, self.report, self.coupled, restarts, **options)
+            return train(program, self.steps, self.report, self.coupled, restarts, earlier=self.earlier, **options)
 
 
-def _fit_table(model: MultitaskGP, batch_size: int | None, plan: _Plan) -> TablePosterior:
+def _fit_table(model: MultitaskGP, batch_size: int | None, plan: _Plan, init: Posterior | None) -> TablePosterior:
     team = plan.team
     if plan.method in METHODS and model.responses.names != {"bernoulli"}:
         raise ValueError(
@@ -135,7 +147,15 @@ def _fit_table(model: MultitaskGP, batch_size: int | None, plan: _Plan) -> Table
         team.require_same([model.rows, model.tasks, digests], "data")
     batch_size = _batch_size(model, batch_size, team) if plan.method == "svi" else None
     plan.bar.set_description("choosing a kernel" if model.chooses_kernel else "starting")
-    model = choose_kernel(model, plan.report) if model.chooses_kernel else warm_start(model, plan.report)
+    interrupted = False
+    if init is None:
+        try:
+            model = (choose_kernel if model.chooses_kernel else rehearsed)(model, plan.report)
+        except Interrupted as trial:  # q(u) still has to see the data
+            init, interrupted, plan = trial.args[0], True, replace(plan, steps=30 if batch_size else 0)
+    if init is not None:
+        model, earlier = continued(model, init)
+        plan = replace(plan, earlier=earlier)
     plan.bar.set_description(f"fit ({model.method}{f', batches of {batch_size}' if batch_size else ''})")
     # With Gaussian noise and all rows the optimal q(u) is known, so the fit need not search for it.
     program, feed = partial(model.run, joint=None if batch_size else model.joint), None
@@ -150,7 +170,10 @@ def _fit_table(model: MultitaskGP, batch_size: int | None, plan: _Plan) -> Table
         own = partial(shard.run, shard.data, sharded=not share, **options)
     else:
         own = partial(program, model.data, batch_size=batch_size)
-    return TablePosterior(model, program, (model.data,), {}, plan.run(own, model.restarts, feed))
+    trained = plan.run(own, model.restarts, feed)
+    return TablePosterior(
+        model, program, (model.data,), {}, replace(trained, interrupted=True) if interrupted else trained
+    )
 
 
 def _batch_size(model: MultitaskGP, asked: int | None, team: Team) -> int | None:

@@ -2,16 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pyro
 import torch
-from torch.distributions import constraints
 
 from ..checks import holds
-from ..kernels.hyper import Hyper, hyper
+from ..kernels.hyper import Hyper, signed_as_it_starts
 from ..likelihoods.base import Likelihood, NotLatent
 from ..likelihoods.expected import Expected
 from ..processes.latent import Latent, floored
@@ -24,7 +22,7 @@ def read_function(
 ) -> tuple[Family, dict[str, Hyper]]:
     """Its family, and those of the `given` parameters that it takes. It may be written for latent values or tensors."""
     parameters = {
-        name: _parameter(name, given[name]) for name in inspect.signature(function).parameters if name in given
+        name: signed_as_it_starts(given[name], name) for name in inspect.signature(function).parameters if name in given
     }
     values = {name: parameter.value for name, parameter in parameters.items()}
 
@@ -58,8 +56,3 @@ def _takes_latent(function: Callable[[Any], Any], rows: Table) -> bool:
     except NotLatent:
         return True
     return False
-
-
-def _parameter(name: str, given: Any) -> Hyper:
-    read = hyper(given, name, constraints.real)
-    return replace(read, constraint=constraints.positive) if holds(read.value > 0) else read

@@ -40,6 +40,8 @@ class Loss:
     ) -> None:
         """It is the average over a `team`. A `feed` changes the rows that `model` reads."""
         self.model, self.guide, self.rows, self.team, self.feed = model, guide, rows, team or Team(), feed
+        self.history: list[tuple[int, float]] = []
+        """The steps so far and the loss, now and then."""
         self.params = params = [p for _, p in pyro.get_param_store().named_parameters() if p.requires_grad]
 
         def value() -> list[Tensor]:

@@ -14,7 +14,7 @@ from ..kernels.base import Kernel
 from ..kernels.constraints import Scaled
 from ..kernels.hyper import Hyper
 from ..kernels.inputs import Matern52
-from ..kernels.tasks import MultitaskKernel
+from ..kernels.tasks import MultitaskKernel, read_kernel
 from ..likelihoods.gaussian import Gaussian, LogGaussian
 from ..processes.collapsed import CollapsedGP
 from ..processes.exact import GP
@@ -37,7 +37,7 @@ NOISE_FLOOR = 1e-8
 """A share of each task's variance that is added to its noise, so that noise-free data still factorises."""
 
 
-def _modelled(rows: Table, names: list[Any], transform: str | None) -> Table:
+def modelled(rows: Table, names: list[Any], transform: str | None) -> Table:
     """`rows` as the likelihoods take them, once they are known to be allowed."""
     require_counts(names, rows)
     if transform and not holds(rows.y > 0):
@@ -96,8 +96,7 @@ class MultitaskGP:
         tasks: Any = None,
         tighter: bool = False,
     ) -> None:
-        if not isinstance(kernel, Kernel | MultitaskKernel | None):
-            raise TypeError(f"`kernel` must be a kernel, such as Matern52() or ICM(Matern52(), 3), but is {kernel!r}.")
+        kernel = None if kernel is None else read_kernel(kernel)
         if transform not in (None, "log"):
             raise ValueError(f'`transform` must be None or "log", but is {transform!r}.')
         beside = {"known_noise": known_noise, "exposure": exposure, "trials": trials}
@@ -109,16 +108,19 @@ class MultitaskGP:
         self.gaussian, self.transform, self.tighter = set(names) == {"gaussian"}, transform, tighter
         if transform and not self.gaussian:
             raise ValueError('`transform` goes with likelihood="gaussian". Leave it out.')
-        self.data, schema = _modelled(data, names, transform), self.schema
+        self.data, schema = modelled(data, names, transform), self.schema
         self.stream: Stream | None = None
         if source is not None:  # `data` is then a sample of the rows
-            self.stream = Stream(source, lambda part: _modelled(schema.new_rows(**part)[0], names, transform)).checked()
+            self.stream = Stream(source, lambda part: modelled(schema.new_rows(**part)[0], names, transform)).checked()
         self.scales, self.sites = Scales(self.data, len(self.tasks)), Sites()
         given = dict(parameters or {}) | ({} if noise is None else {"noise": noise})
         self.responses = responses = Responses(names, self.schema, self.data, given, priors)
         self.defaults = Defaults(self.scales, priors, responses.sd)
         self.mean = self.defaults.mean(mean, responses.centre, responses.doubt)
         self.noise = responses.groups[0].parameters["noise"] if self.gaussian else None
+        self.log_noise, self.floor = responses.log_noise(self.defaults), NOISE_FLOOR * self.scales.y_sd.square()
+        self.form: tuple[str, tuple[int, ...]] | None = None
+        """The family and ranks of a kernel that `fit` chose."""
         self.chooses_kernel, self.restarts, self.origin = kernel is None and self.gaussian, True, object()
         self.kernel = self.defaults.kernel(*responses.across(kernel or Matern52()))
         self.inducing = self._inducing(inducing)
@@ -183,7 +185,9 @@ class MultitaskGP:
         if self.inducing is not None:
             self.inducing = self.inducing.to(self.data.X.device)
             self.gp, self.joint = SparseGP("f", self.kernel, self.inducing, mean=self.mean), None
-            self.noise_gp = self.responses.noise_process(self.defaults, self.inducing)
+            self.noise_gp = None
+            if self.log_noise:
+                self.noise_gp = SparseGP("log_noise", self.log_noise[0], self.inducing, mean=self.log_noise[1])
             if self.gaussian and CollapsedGP.fits(self.gp):
                 self.joint = CollapsedGP("f", self.kernel, self.inducing, mean=self.mean, tighter=self.tighter)
                 self.joint.sites = self.gp.sites  # the two have the same parameters
@@ -225,7 +229,7 @@ class MultitaskGP:
     def _task_noise(self) -> Tensor:
         assert self.noise is not None
         noise = stacked(self.sites.read("noise", self.noise.to(self.data.X.device)))
-        return noise + NOISE_FLOOR * self.scales.y_sd.square().to(noise.device)
+        return noise + self.floor.to(noise.device)
 
     def __call__(self, X: Any = None, task: Any = None, *, batch_size: int | None = None, **beside: Any) -> None:
         """The Pyro model: of the training data, or of y at new rows if `X` is given, with any `exposure` or `trials`.
@@ -252,7 +256,11 @@ class MultitaskGP:
         if self.inducing is None:
             raise ValueError("`batch_size` needs inducing inputs, and this model is exact. Pass, say, inducing=200.")
 
+    def require_data(self) -> None:
+        """Refuses to be fitted, if it came from a file."""
+
     def require_memory(self, use: str) -> None:
+        self.require_data()
         if self.stream:
             raise ValueError(f"{use} needs all rows in memory, and this model's are on disk. Load them, or use `fit`.")
 

@@ -41,6 +41,7 @@ def quasi_newton(
 ) -> tuple[float, bool]:
     """L-BFGS, until ten steps gain less than `tolerance` a row. Returns the least loss and whether that happened."""
     best, best_params = loss(), copy_of(loss.params)
+    loss.history = [(0, best)]
     pairs, others = split_parameters(loss.params)
     enough, last = tolerance * max(loss.rows, 100), None
     # At the optimal q(u), the gradient in θ is that of the collapsed objective. While θ moves fast, near will do.
@@ -71,36 +72,41 @@ def quasi_newton(
 
     def state() -> list[Any]:
         memory = optimiser.state[others[0]], list(settle.history), [p.grad for p in others]
-        return [best, best_params, last, slack, converged, done, loss.params, *memory]
+        return [best, best_params, last, slack, converged, done, loss.history, loss.params, *memory]
 
     if saved := checkpoint.resume(best, loss.params):
-        best, best_params, last, slack, converged, done, params, optimiser.state[others[0]], history, grads = saved
+        best, best_params, last, slack, converged, done, loss.history, params, *memory = saved
+        optimiser.state[others[0]], history, grads = memory
         assign(loss.params, params)
         settle.history.extend(history)
         for p, grad in zip(others, grads, strict=True):
             p.grad = grad
-    while done < steps and not converged:
-        before = best
-        optimiser.step(closure)
-        slack = max(enough / 100, min(slack, (before - best) / 300))
-        converged, done = before - best < enough, done + 10
-        checkpoint.save(state)
-        report(10, best)
-    assign(loss.params, best_params)
+    try:
+        while done < steps and not converged:
+            before = best
+            optimiser.step(closure)
+            slack = max(enough / 100, min(slack, (before - best) / 300))
+            converged, done = before - best < enough, done + 10
+            loss.history.append((done, best))
+            checkpoint.save(state)
+            report(10, best)
+    finally:  # after Ctrl-C too
+        assign(loss.params, best_params)
     return best, converged
 
 
-def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint) -> tuple[float, bool]:
+def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint, warm: bool) -> tuple[float, bool]:
     """Natural gradients on q(u) and Adam on the rest. Both steps halve at each plateau, until that gains nothing."""
     optimiser, window, seed = NaturalGradient(), 100, int(torch.randint(2**40, (), device="cpu"))
     value = best = loss.on_first_batches()
-    best_params, halvings, done, step = copy_of(loss.params), 0, 0, loss.stepper(optimiser)
+    best_params, halvings, done, step = copy_of(loss.params), 2 * warm, 0, loss.stepper(optimiser)
+    loss.history = [(0, value)]
 
     def state() -> list[Any]:
-        return [value, best, best_params, halvings, done, loss.params, optimiser.get_state()]
+        return [value, best, best_params, halvings, done, loss.history, loss.params, optimiser.get_state()]
 
     if saved := checkpoint.resume(value, loss.params):
-        value, best, best_params, halvings, done, params, moments = saved
+        value, best, best_params, halvings, done, loss.history, params, moments = saved
         assign(loss.params, params)
         optimiser.set_state(moments)
     while done < steps and halvings < HALVINGS:
@@ -117,6 +123,7 @@ def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint) -
         elif gain < -0.1:  # the steps were too long for this model
             assign(loss.params, best_params)
         halvings += gain < 2e-4
+        loss.history.append((done, value))
         checkpoint.save(state)
         report(count, value)
     return value, halvings == HALVINGS

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -12,21 +12,23 @@ from pyro import poutine
 from pyro.distributions import Delta, Unit
 from torch import Tensor
 
-from ..checks import as_tensor, require_count
+from ..checks import as_tensor
 from ..devices import on
 from ..inference.potential import map_draws
 from ..likelihoods.base import Likelihood
-from ..likelihoods.gaussian import Gaussian, LogGaussian
-from ..processes.exact import ExactFunction
+from ..likelihoods.gaussian import Gaussian
+from ..processes.conditional import Conditional
+from ..processes.exact import GP, ExactFunction
 from ..processes.function import LatentFunction
-from ..processes.induced import InducedProcess
+from ..processes.induced import InducedFunction, InducedProcess
 from ..processes.marginal import Marginal
+from ..processes.optimal import Optimal
 from ..processes.sites import TensorObservations, all_rows, distribution_at, unwrapped
 from ..processes.variational import Factor
-from .classes import Labels
 from .diagnosis import problems
 from .prediction import Prediction
-from .reports import arviz_data, columns, summary_table
+from .quantities import Quantity, processes_in, quantities
+from .reports import MOST_PAIRS, arviz_data, columns, summary_table
 from .state import copied
 from .training import Trained
 
@@ -59,7 +61,11 @@ class Posterior:
         draws: After `sample`, each sampled site's draws, (chains, draws, ...). Otherwise empty.
         shape: The numbers of chains and of draws, which are one and one for a fit.
         run: After `sample`, the sampler's `statistics` and `coordinates`.
+        loaded: Whether it came from a file.
+        has_rows: Whether it has the training data, which a file holds only for an exact GP.
     """
+
+    loaded, has_rows = False, True
 
     def __init__(
         self,
@@ -76,7 +82,7 @@ class Posterior:
 
     def with_draws(self, draws: dict[str, Tensor], shape: tuple[int, ...], run: Run | None = None) -> Self:
         other = type(self)(self.model, self.program, self.args, self.kwargs, self.trained)
-        other.draws, other.shape, other.run = draws, torch.Size(shape), run
+        other.draws, other.shape, other.run, other.has_rows = draws, torch.Size(shape), run, self.has_rows
         return other
 
     def sampled(self, draws: dict[str, Tensor], shape: tuple[int, ...], run: Run | None = None) -> Self:
@@ -142,8 +148,15 @@ class Posterior:
     def _count(self) -> int:
         return self.shape.numel()
 
+    def require_rows(self, use: str) -> None:
+        if not self.has_rows:
+            raise ValueError(
+                f"{use} needs the training rows, which a saved sparse posterior lacks. Use it before `save`."
+            )
+
     @cached_property
     def _fitted(self) -> _Fitted:
+        self.require_rows("This")
         with self.running():
             trace = poutine.trace(self._given({})).get_trace(*self.args, **self.kwargs)
             guides = {name: site["infer"]["q"] for name, site in trace.nodes.items() if "q" in site.get("infer", ())}
@@ -162,20 +175,69 @@ class Posterior:
             float(objective), sites, {name: as_tensor(trace.nodes[name]["value"], "obs") for name in data}, values
         )
 
-    @property
+    @cached_property
     def objective(self) -> float:
         """The log marginal likelihood or its bound, on all rows and without priors, at the point estimate."""
+        return self._objective()
+
+    def _objective(self) -> float:
         return self._fitted.objective if self.trained.objective is None else self.trained.objective
+
+    @cached_property
+    def estimates(self) -> dict[str, Tensor]:
+        return self._fitted.values
 
     @property
     def values(self) -> dict[str, Tensor]:
         """The point estimate of each hyperparameter, parameter and latent site, by name."""
-        return {name: value.clone() for name, value in self._fitted.values.items()}
+        return {name: value.clone() for name, value in self.estimates.items()}
+
+    @property
+    def history(self) -> list[tuple[int, float]]:
+        """The fit's number of steps and its loss, now and then."""
+        return list(self.trained.history)
+
+    @cached_property
+    def method(self) -> str:
+        """How each GP is represented."""
+        with self.running():
+            found = processes_in(poutine.trace(self._given({})).get_trace(*self.args, **self.kwargs))
+        kinds = {name: f"{gp.M} inducing inputs" if gp.inducing else "exact" for name, (gp, *_) in found.items()}
+        return "; ".join(f"{name}: {kind}, {found[name][0].kernel!r}" for name, kind in kinds.items())
+
+    @cached_property
+    def sites(self) -> list[str]:
+        """The observed sites that have our likelihoods."""
+        return list(self._fitted.sites)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether any prediction needs the training rows."""
+        return self.has_rows and any(isinstance(getattr(fn, "process", None), GP) for fn in self._fitted.sites.values())
+
+    @cached_property
+    def summaries(self) -> dict[str, dict[str, Any]]:
+        """All that each collapsed GP of a fit keeps of its rows, by its site."""
+        found = {}
+        for site, fn in self._fitted.sites.items():
+            if isinstance(fn, Marginal) and fn.process.inducing and not self.draws:
+                f: Any = self.function(site=site).single()
+                found[site] = {"values": f.prior.values, "gram": f.q.gram, "projection": f.q.projection}
+        return found
+
+    @cached_property
+    def quantities(self) -> dict[str, Quantity]:
+        return quantities(self)
+
+    @cached_property
+    def reported(self) -> dict[str, Quantity]:
+        """As many of `quantities` as a table can show."""
+        return quantities(self, MOST_PAIRS)
 
     @property
     def held(self) -> list[str]:
         """After `sample`, the names of what was learned first and then held."""
-        return [name for name in self._fitted.values if name not in self.draws] if self.run else []
+        return [name for name in self.estimates if name not in self.draws] if self.run else []
 
     @property
     def observed(self) -> dict[str, Tensor]:
@@ -200,19 +262,40 @@ class Posterior:
         return problems(list(named), torch.stack(list(named.values()), -1), self.run.statistics)
 
     def _site(self, site: str | None) -> str:
-        sites = list(self._fitted.sites)
+        sites = self.sites
         if site is None and len(sites) == 1:
             return sites[0]
         if site not in sites:
             raise ValueError(f"`site` is {site!r}. Name one of the observed sites that have our likelihoods: {sites}.")
         return str(site)
 
-    def _function(self, draw: int, site: str) -> LatentFunction:
-        """f at one draw, given the training data. The last one is kept, since a fit has only one."""
-        if self._last_function[0] != (draw, site):
-            fn, y = distribution_at(site, self._at(draw), self.args, self.kwargs)
-            self._last_function = (draw, site), fn.condition(y) if isinstance(fn, Marginal) else self._one_f(fn, site)
+    def _function(self, draw: int, site: str, new: Any = None, integrated: bool = False) -> LatentFunction:
+        """f at one draw. The last one is kept, since a fit has only one.
+
+        `new` is the site at other rows. A collapsed GP takes its drawn u, unless that is to be `integrated` over.
+        """
+        if self._last_function[0] != (key := (draw, site, integrated and bool(self.draws))):
+            if not (self.has_rows or self.args or new):
+                self.require_rows("`function`")
+            fn, y = (
+                (new, None)
+                if new and not self.has_rows
+                else distribution_at(site, self._at(draw), self.args, self.kwargs)
+            )
+            f = self._conditioned(fn, y, *key) if isinstance(fn, Marginal) else self._one_f(fn, site)
+            self._last_function = key, f
         return self._last_function[1]
+
+    def _conditioned(self, fn: Marginal, y: Any, draw: int, site: str, integrated: bool) -> LatentFunction:
+        gp, u = fn.process, self.draws.get(f"{fn.process.name}.u")
+        if isinstance(gp, InducedProcess) and u is not None and not integrated:
+            return InducedFunction([Conditional.of(fn.prior, gp.jitter, u.flatten(0, 1)[draw])], gp.width)
+        if isinstance(gp, InducedProcess) and not (self.has_rows or self.draws):
+            prior = gp.prior_at((kept := self.summaries[site])["values"])
+            q = Optimal(prior.terms, kept["gram"], kept["projection"])
+            return InducedFunction([Conditional.of(prior, gp.jitter, q.loc, q)], gp.width)
+        self.require_rows("After `sample`, `given`")
+        return fn.condition(y)
 
     def _one_f(self, likelihood: Likelihood, site: str) -> LatentFunction:
         if len(likelihood.f.flat.sources) > 1:
@@ -225,20 +308,41 @@ class Posterior:
         with self.running():
             return self._function(draw, site)
 
-    def _component(self, site: str, args: Any, kwargs: Any, draw: int, use: Callable[[Likelihood], Any]) -> Any:
-        with self.running():
-            fn, _ = distribution_at(site, self._at(draw), args, kwargs)
+    def _component(
+        self, site: str, args: Any, kwargs: Any, given: Any, draw: int, use: Callable[[Likelihood], Any]
+    ) -> Any:
+        def at(args: Any, kwargs: Any) -> tuple[Any, Any]:
+            fn, y = distribution_at(site, self._at(draw), args, kwargs)
             if isinstance(fn, Marginal):
-                fn = Gaussian(self._function(draw, site)(fn.rows.X, fn.rows.task), fn.rows.noise, by="row")
+                f = self._function(draw, site, fn, integrated=given is not None)
+                return Gaussian(f(fn.rows.X, fn.rows.task), fn.rows.noise, by="row"), y
+            if given is not None and (self.draws or not isinstance(fn, Gaussian)):
+                raise ValueError(
+                    "`given` needs Gaussian noise, and after `sample`, a GP or a CollapsedGP. Refit instead."
+                )
+            return fn, y
+
+        with self.running():
+            fn = at(args, kwargs)[0]
+            if given is not None:
+                seen, y = at(given, {})
+                if y is None:
+                    raise ValueError("`given` must be the model's arguments, with the observed values among them.")
+                fn = fn.updated(seen, y)
             return use(fn)
 
-    def predict(self, *args: Any, site: str | None = None, **kwargs: Any) -> Prediction:
-        """Runs the model on new arguments, and describes its observed `site` there."""
-        with on(self.device):
-            args, kwargs = copied(args), copied(kwargs)
-        return Prediction(partial(self._component, self._site(site), args, kwargs), self._count)
+    def predict(self, *args: Any, site: str | None = None, given: Any = None, **kwargs: Any) -> Prediction:
+        """Runs the model on new arguments, and describes its observed `site` there.
 
-    @property
+        With Gaussian noise, `given` is a tuple of the model's arguments at fresh readings to condition on.
+        """
+        if not isinstance(given, tuple | None):
+            raise TypeError(f"`given` must be a tuple of the model's arguments, but is a {type(given).__name__}.")
+        with on(self.device):
+            args, kwargs, given = copied(args), copied(kwargs), given and copied(given)
+        return Prediction(partial(self._component, self._site(site), args, kwargs, given), self._count)
+
+    @cached_property
     def tasks(self) -> list[Any]:
         """The tasks' labels, in the order that every result has them."""
         fns = self._fitted.sites.values()
@@ -247,15 +351,20 @@ class Posterior:
 
     def task_covariances(self, site: str | None = None) -> Tensor:
         """The tasks' prior covariance at one input, averaged over training inputs, at each draw: (draws, T, T)."""
-        name = self._site(site)
+        return self.covariances[self._site(site)].flatten(0, 1).clone()
 
-        def covariance(trace: Any, _values: Any) -> dict[str, Tensor]:
-            if isinstance(fn := unwrapped(trace.nodes[name]["fn"]), Marginal):
-                return {"B": fn.prior.task_covariance(fn.rows.X)}
+    @cached_property
+    def covariances(self) -> dict[str, Tensor]:
+        def covariance(fn: Any) -> Tensor:
+            if isinstance(fn, Marginal):
+                return fn.prior.task_covariance(fn.rows.X)
             _, f, X, _ = max(fn.f.flat.sources, key=lambda source: source[1].num_tasks)
-            return {"B": f.single().prior.task_covariance(X)}
+            return f.single().prior.task_covariance(X)
 
-        return self.over_draws(covariance)["B"].flatten(0, 1)
+        sites = self.sites
+        return self.over_draws(
+            lambda trace, _: {site: covariance(unwrapped(trace.nodes[site]["fn"])) for site in sites}
+        )
 
     def task_correlation(self, site: str | None = None) -> Tensor:
         """The correlation of the tasks' latent functions, (T, T), averaged over any draws."""
@@ -280,77 +389,12 @@ class Posterior:
         """For ArviZ, with prior and predictive draws and the pointwise log likelihood. A fit gives `draws` of q(u)."""
         return arviz_data(self, draws)
 
+    def save(self, path: Any) -> None:
+        """Writes it to one file, for `load`. An exact GP's holds the training rows, and a sparse one's does not."""
+        from .saving import save  # which is built on this file
+
+        save(self, path)
+
     def __repr__(self) -> str:
         kind = f"{self._count} draws" if self.draws else f"objective {self.objective:.6g}"
         return f"Posterior({kind}, of {self.model!r})"
-
-
-class TablePosterior(Posterior):
-    """The posterior of a `MultitaskGP`, in its data's labels and units."""
-
-    @property
-    def tasks(self) -> list[Any]:
-        return self.model.tasks
-
-    @property
-    def latent_tasks(self) -> list[Any]:
-        """The labels of `task_correlation`: those of `tasks`, with a multiclass task once for each class."""
-        return list(self.model.responses.labels)
-
-    @property
-    def objective(self) -> float:
-        if self.model.stream:
-            return self._streamed_objective
-        return super().objective - (float(self.model.data.y.sum()) if self.model.transform else 0.0)
-
-    @cached_property
-    def _streamed_objective(self) -> float:
-        total = -sum(q.kl().item() for q in self.trained.beliefs.values())
-        for rows in self.model.stream.tables():
-            with self.running():
-                fn, y = distribution_at("y", self._given({}), (rows,), {})
-                total += float(fn.log_prob(y).sum()) - (float(y.sum()) if self.model.transform else 0.0)
-        return total
-
-    def as_given(self, y: Tensor) -> Tensor:
-        return (
-            y.exp()
-            if self.model.transform
-            else Labels(task=self.model.data.task, by_task=self.model.schema.classes).write(y)
-        )
-
-    def _one_f(self, likelihood: Likelihood, site: str) -> LatentFunction:
-        return likelihood.f.flat.sources[0][1]  # any other is the noise's
-
-    def _in_units(self, component: Any, count: int, task: Tensor) -> Prediction:
-        def logged(draw: int, use: Callable[[Likelihood], Any]) -> Any:
-            return component(draw, lambda on_logs: use(LogGaussian(on_logs)))
-
-        schema = self.model.schema
-        labels = Labels(partial(schema.outputs, task=task), task, schema.classes)
-        return Prediction(logged if self.model.transform else component, count, tuple(task.shape), labels)
-
-    def predict(  # type: ignore[override]
-        self, X: Any, task: Any = None, *, known_noise: Any = None, exposure: Any = None, trials: Any = None
-    ) -> Prediction:
-        """y at new rows. `task` is a label for each row or one for all. Without it, wide data gets a column a task."""
-        rows, shape = self.model.schema.new_rows(X, task, known_noise=known_noise, exposure=exposure, trials=trials)
-        return self._in_units(partial(self._component, "y", (rows,), {}), self._count, rows.task.view(shape))
-
-    def leave_one_out(self, site: str | None = None) -> Prediction:
-        return self._in_units(partial(self._left_out, "y"), 1, self.model.data.task.cpu())
-
-    def draw_functions(self, count: int) -> Callable[..., Tensor]:
-        """Draws whole latent functions, as a map from (X, task) to (count, ...) that is differentiable in X."""
-        chosen = torch.randint(self._count, (require_count(count, "count"),)).sort().values
-        functions = [self.function(draw).draw_functions(1) for draw in chosen.tolist()]
-        functions = [functions[i] for i in torch.randperm(count)]
-
-        def evaluate(X: Any, task: Any = None) -> Tensor:
-            rows, shape = replace(self.model.schema, takes={}, constants={}).new_rows(X, task)
-            outputs = self.model.responses.outputs(rows.task)
-            X = X.reshape(len(X), -1) if isinstance(X, Tensor) else rows.X  # a tensor keeps its graph
-            X = X.repeat_interleave(outputs.numel() // len(X), 0)
-            return torch.cat([f(X, outputs.flatten()) for f in functions]).reshape(count, *shape, *outputs.shape[1:])
-
-        return evaluate

@@ -1,8 +1,9 @@
 """Predictions at new rows: an equal mixture of one likelihood for each posterior draw."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,10 @@ from ..checks import require_count, require_share
 from ..likelihoods.base import Likelihood
 from ..likelihoods.classes import Classes
 from ..likelihoods.gaussian import Gaussian, LogGaussian
+from ..likelihoods.mixed import Stitched
+from ..processes.latent import Latent
 from .classes import Labels
+from .frames import prediction_frame, score_frame
 from .state import seeded
 
 MAX_KEPT = 10_000_000
@@ -40,14 +44,49 @@ class Prediction:
         parts: Sequence[Likelihood] | None = None,
     ) -> None:
         """`component(i, use)` runs the model at draw i, and returns what `use` makes of the likelihood there."""
-        self._component, self._count, self._labels = component, count, labels or Labels()
+        self._component, self._count, self.labels = component, count, labels or Labels()
         if parts is None:
             parts = [first := component(0, _pointwise)]
             # A user's function may read parameters, and so must run with the fitted ones in place.
             if count * first.f.flat.mean.numel() <= MAX_KEPT and not first.opaque:
                 parts += [component(i, _pointwise) for i in range(1, count)]
         self._parts = parts
+        if not self.labels.tasks:  # those of the user's own model are numbers
+            f, zeros = self.likelihood.f, torch.zeros(self.likelihood.batch_shape.numel(), dtype=torch.long)
+            if isinstance(self.likelihood, Stitched):
+                f = self.likelihood.latent if len(f.task) == len(zeros) else None
+            task = f.task.cpu() if isinstance(f, Latent) and f.task.shape == zeros.shape else zeros
+            self.labels = Labels(task=task, tasks=range(int(task.max()) + 1 if len(task) else 1))
         self.shape = tuple(self._parts[0].batch_shape) if shape is None else shape
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """At the first draw."""
+        return self._parts[0]
+
+    def by_likelihood(self) -> Iterator[tuple[Tensor, "Prediction"]]:
+        """The places, among the flattened rows, that have each kind of likelihood, and the prediction there."""
+        task, mixed = self.labels.task.flatten(), isinstance(self.likelihood, Stitched)
+
+        def own(k: int, whole: Any) -> Likelihood:
+            return whole.parts[k] if mixed else whole
+
+        def component(k: int, i: int, use: Callable[[Likelihood], Any]) -> Any:
+            return self._component(i, lambda whole: use(own(k, whole)))
+
+        for k, rows in enumerate(getattr(self.likelihood, "rows", [torch.arange(len(task))])):
+            labels, parts = replace(self.labels, task=task[rows.cpu()]), [own(k, part) for part in self._parts]
+            yield rows.cpu(), Prediction(partial(component, k), self._count, None, labels, parts)
+
+    def to_frame(self, level: float = 0.9) -> Any:
+        """A pandas table with a row for each input and task: its mean, sd and interval, or each class's probability."""
+        require_share(level, "level")
+        return prediction_frame(self, level)
+
+    def score(self, y: Any, level: float = 0.9) -> Any:
+        """A pandas table of each task's error, mean log density and coverage of its interval, on held-out `y`."""
+        require_share(level, "level")
+        return score_frame(self, y, level)
 
     def _apply(self, i: int, use: Callable[[Any], Any]) -> Any:
         with torch.no_grad():
@@ -73,7 +112,8 @@ class Prediction:
 
         latent = self._parts[0].latent
         shape = (*self.shape, *latent.shape[latent.flat.mean.dim() :])
-        return Prediction(component, self._count, shape, parts=[noiseless(part) for part in self._parts])
+        labels = Labels(task=self.labels.task, tasks=self.labels.tasks) if shape == self.shape else None
+        return Prediction(component, self._count, shape, labels, [noiseless(part) for part in self._parts])
 
     @cached_property
     def mean(self) -> Tensor:
@@ -112,7 +152,7 @@ class Prediction:
 
     def log_prob(self, y: Any) -> Tensor:
         """The log predictive density of each value of `y`. It is NaN where y is."""
-        y, first = self._labels.read(y).to(self._parts[0].like.device), self._parts[0]
+        y, first = self.labels.read(y).to(self._parts[0].like.device), self._parts[0]
         if y.shape != self.shape + first.event_shape:
             raise ValueError(
                 f"`y` has shape {tuple(y.shape)}, but the predictions have shape {self.shape}. Match them."
@@ -137,7 +177,7 @@ class Prediction:
     @property
     def classes(self) -> list[Any]:
         """The class labels, in the order of `probabilities`."""
-        return self._labels.classes or list(range(self.probabilities.shape[-1]))
+        return self.labels.classes or list(range(self.probabilities.shape[-1]))
 
     @property
     def label(self) -> np.ndarray:
@@ -154,7 +194,7 @@ class Prediction:
             found = first.icdf(first.like.new_tensor(probability, dtype=torch.float64))
         else:
             found = quantile(lambda y: self._average(lambda part: part.cdf(y)), probability, *first.bracket())
-        return self._labels.write(self._shaped(found))
+        return self.labels.write(self._shaped(found))
 
     @cached_property
     def _sorted_draws(self) -> Tensor:
@@ -178,7 +218,7 @@ class Prediction:
         chosen, draws = torch.randint(self._count, (require_count(count, "count"),)), []
         for i, times in zip(*(x.tolist() for x in chosen.unique(return_counts=True)), strict=True):
             draws.append(self._component(i, lambda full, n=times: full.sample_jointly(n).double()))  # type: ignore[misc]
-        return self._labels.write(self._shaped(torch.cat(draws)[torch.randperm(count)], lead=1))
+        return self.labels.write(self._shaped(torch.cat(draws)[torch.randperm(count)], lead=1))
 
     def __repr__(self) -> str:
         return f"Prediction(shape={self.shape})"

@@ -1,5 +1,6 @@
 """A posterior as a table, and for ArviZ."""
 
+import html
 import warnings
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from ..processes.latent import Latent
 from ..processes.marginal import Marginal
 from ..processes.sites import unwrapped
 from .diagnosis import convergence
-from .quantities import given_u, quantities
+from .quantities import given_u
 from .state import seeded
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ PRIOR_DRAWS = 500
 
 def columns(posterior: "Posterior", skip_u: bool = False) -> dict[str, Tensor]:
     """Each reported number's draws, (chains, draws), by its name."""
-    found = quantities(posterior, MOST_PAIRS)
+    found = posterior.reported
     shown = {
         name: quantity
         for name, quantity in found.items()
@@ -42,7 +43,23 @@ def columns(posterior: "Posterior", skip_u: bool = False) -> dict[str, Tensor]:
     return {label: x.double().cpu() for name, quantity in shown.items() for label, x in quantity.columns(name)}
 
 
+class Summary(pd.DataFrame):
+    """A table that prints the method above itself."""
+
+    def __repr__(self) -> str:
+        return f"{self.attrs['method']}\n{super().__repr__()}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(self.attrs['method'])}</p>{pd.DataFrame(self).to_html(max_rows=60)}"
+
+
 def summary_table(posterior: "Posterior") -> pd.DataFrame:
+    table = Summary(_figures(posterior))
+    table.attrs["method"] = posterior.method
+    return table
+
+
+def _figures(posterior: "Posterior") -> pd.DataFrame:
     if not (named := columns(posterior, skip_u=True)):
         return pd.DataFrame({"estimate": []})
     draws = torch.stack(list(named.values()), -1)
@@ -129,20 +146,21 @@ def _flat(labels: list[Any]) -> list[Any]:
 def arviz_data(posterior: "Posterior", count: int) -> Any:
     import arviz  # only here, since it takes seconds to import
 
+    loaded, at_hand = posterior.loaded, posterior.has_rows and not getattr(posterior.model, "stream", None)
     with seeded(0):
-        if posterior.run is None:
+        if posterior.run is None and posterior.has_rows:
             shape = (1, require_count(count, "draws"))
             draws = {name: q.sample(shape) for name, q in posterior.trained.beliefs.items()}
             posterior = posterior.sampled(draws, shape)
-        prior = _from_prior(posterior, min(PRIOR_DRAWS, posterior.shape.numel()))
-        named = {"posterior": quantities(posterior), "prior": quantities(prior)}
+        prior = None if loaded else _from_prior(posterior, min(PRIOR_DRAWS, posterior.shape.numel()))
+        named = {"posterior": posterior.quantities} | ({"prior": prior.quantities} if prior else {})
         groups = {group: {name: q.values for name, q in own.items()} for group, own in named.items()}
-        groups["observed_data"] = {name: posterior.as_given(y) for name, y in posterior.observed.items()}
-        if getattr(posterior.model, "stream", None):  # its rows are on disk
-            del groups["observed_data"]
-        elif sum(y.numel() for y in posterior.observed.values()) * posterior.shape.numel() <= MAX_ROW_DRAWS:
-            groups |= _row_groups(posterior) | _row_groups(prior, prior=True)
-        else:
+        observed = posterior.observed if at_hand else {}
+        if at_hand:
+            groups["observed_data"] = {name: posterior.as_given(y) for name, y in observed.items()}
+        if 0 < (size := sum(y.numel() for y in observed.values()) * posterior.shape.numel()) <= MAX_ROW_DRAWS:
+            groups |= _row_groups(posterior) | (_row_groups(prior, prior=True) if prior else {})
+        elif size:
             warnings.warn(
                 f"Rows times draws exceed {MAX_ROW_DRAWS:,}, so the log likelihood and predictive draws are left out. "
                 "For those, take fewer `draws`.",
@@ -152,7 +170,7 @@ def arviz_data(posterior: "Posterior", count: int) -> Any:
         groups["sample_stats"] = posterior.run.statistics
     dims = {name: list(q.labels) for name, q in named["posterior"].items()}
     coords = {dim: _flat(ticks) for q in named["posterior"].values() for dim, ticks in q.labels.items()}
-    if table := hasattr(posterior.model, "schema") and not posterior.model.stream:
+    if table := hasattr(posterior.model, "schema") and at_hand:
         dims["y"], coords["row"] = ["row"], list(range(len(posterior.model.data)))
     arrays = {group: {name: x.cpu().numpy().copy() for name, x in own.items()} for group, own in groups.items()}
     if table:

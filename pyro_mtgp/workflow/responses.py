@@ -16,7 +16,6 @@ from ..kernels.tasks import Independent, MultitaskKernel
 from ..likelihoods.base import Likelihood
 from ..likelihoods.mixed import Stitched
 from ..processes.sites import Sites, stacked
-from ..processes.sparse import SparseGP
 from .classes import is_text
 from .data import Schema, Table
 from .defaults import Defaults
@@ -60,8 +59,11 @@ class Responses:
         doubt: How far off `centre` may be, (K,), or None where the data gives it.
     """
 
-    def __init__(self, names: list[Any], schema: Schema, data: Table, given: dict[str, Any], priors: bool) -> None:
-        self.names, self.tasks = set(names), schema.tasks
+    def __init__(
+        self, names: list[Any], schema: Schema, data: Table, given: dict[str, Any], priors: bool, settled: Any = None
+    ) -> None:
+        """`settled` has each group's parameters, if they are already known."""
+        self.by_task, self.names, self.tasks = names, set(names), schema.tasks
         self.groups: list[Group] = []
         together: dict[Any, list[int]] = {}
         for task, (name, classes) in enumerate(zip(names, schema.classes, strict=True)):
@@ -70,7 +72,13 @@ class Responses:
         for (name, _), tasks in together.items():
             self.group[tasks], self.place[tasks] = len(self.groups), torch.arange(len(tasks))
             rows = data if len(together) == 1 else data[torch.isin(data.task, torch.tensor(tasks))]
-            self.groups.append(self._group(name, tasks, schema.classes[tasks[0]], rows, given, priors))
+            own = settled[len(self.groups)] if settled else {}
+            self.groups.append(
+                self._group(
+                    name, tasks, schema.classes[tasks[0]], rows, own if own and callable(name) else given, priors
+                )
+            )
+            self.groups[-1].parameters.update(own)
         known = {name for group in self.groups for name in group.parameters}
         for name in given.keys() - known:
             raise ValueError(f"`{name}` is no parameter of this likelihood, which has {sorted(known)}. Leave it out.")
@@ -81,8 +89,8 @@ class Responses:
             centres.append(centre := group.start.centre[place].reshape(-1))
             spreads.append(torch.as_tensor(group.start.sd).to(centre).expand(len(group.tasks))[place].expand_as(centre))
             doubts.append(spreads[-1] * (5 if callable(group.name) else 1))
-            own = [label] if len(centre) == 1 else classes
-            self.labels += own if len(centre) == 1 or len(names) == 1 else [f"{label}: {c}" for c in own]
+            each = [label] if len(centre) == 1 else classes
+            self.labels += each if len(centre) == 1 or len(names) == 1 else [f"{label}: {c}" for c in each]
         self.centre, self.sd = torch.cat(centres), torch.cat(spreads)
         # Through a link, a task's average is only roughly that of its f, and the gap would bias what it borrows.
         rough = any(map(callable, names)) or (len(names) > 1 and self.names != {"gaussian"})
@@ -113,15 +121,14 @@ class Responses:
             return Independent(kernel, count), 0
         return kernel, max(2, int(self.widths.max()))
 
-    def noise_process(self, defaults: Defaults, inducing: Hyper) -> SparseGP | None:
-        """The GP of the log noise variance of any heteroscedastic tasks."""
+    def log_noise(self, defaults: Defaults) -> list[Any]:
+        """The kernel and mean of the log noise variance of any heteroscedastic tasks."""
         for group in self.groups:
             if group.name == "heteroscedastic":
                 centre = (0.1 * torch.as_tensor(group.start.sd).square()).log()
                 defaults = replace(defaults, sd=torch.ones_like(centre))
-                mean = defaults.mean(None, centre, 2.5 * defaults.sd)
-                return SparseGP("log_noise", defaults.kernel(Matern52()), inducing, mean=mean)
-        return None
+                return [defaults.kernel(Matern52()), defaults.mean(None, centre, 2.5 * defaults.sd)]
+        return []
 
     def outputs(self, task: Tensor) -> Tensor:
         """The latent functions of each row, (N,), or (N, C) for multiclass tasks."""

@@ -107,8 +107,12 @@ def _fitted(
 ) -> Posterior:
     if init is None:
         init, args, kwargs = fit(model, *args, seed=seed, device=device, progress=progress, **kwargs), (), {}
+        if init.trained.interrupted:
+            raise KeyboardInterrupt
     if not isinstance(init, Posterior) or getattr(init.model, "origin", init.model) != getattr(model, "origin", model):
         raise ValueError("`init` must be the result of `fit` or `sample` for this same model.")
+    if init.loaded:
+        raise ValueError("`init` was loaded from a file. Refit first, as init=fit(model, ..., init=loaded).")
     if device is not None and read_device(device) != init.device:
         raise ValueError(f"`device` is {device!r}, but `init` was fitted on {init.device}. Leave out one of the two.")
     if unused := sorted(kwargs.keys() & fit.__kwdefaults__.keys()):  # type: ignore[union-attr]

@@ -42,7 +42,8 @@ class _Candidate:
         for path, owner, name in kernel.walk():
             owner.hypers[name] = _started(owner.hypers[name], self.starts[_term(path)].get(name))
         assert model.noise is not None
-        return model.changed(kernel=kernel, noise=_started(model.noise, self.noise), **changes)
+        form = self.family.__name__, self.ranks
+        return model.changed(kernel=kernel, noise=_started(model.noise, self.noise), form=form, **changes)
 
     def cost(self, model: MultitaskGP) -> float:
         built = self.build(model)
@@ -53,6 +54,16 @@ class _Candidate:
         shares = {"lengthscale": factor, "W": 0.4, "diagonal": 0.16, "variance": 0.16}
         second = {name: value * shares[name] for name, value in self.starts[0].items()}
         return _Candidate(Matern32, (*self.ranks, 1), (*self.starts, second), self.noise)
+
+
+def with_form(model: MultitaskGP, form: tuple[str, tuple[int, ...]]) -> MultitaskGP:
+    """`model` with a kernel of the form that an earlier search chose."""
+    family = {kind.__name__: kind for kind in (Matern12, Matern32, Matern52, SquaredExponential)}[form[0]]
+    return _Candidate(family, form[1], ({},) * len(form[1])).build(model, chooses_kernel=False)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Its argument is the posterior of the trial that was under way."""
 
 
 def _term(path: str) -> int:
@@ -81,14 +92,17 @@ def _sampled(model: MultitaskGP, cost: Callable[[MultitaskGP], float]) -> Multit
 
 def _rough_fit(model: MultitaskGP, report: Report, restarts: bool) -> Posterior:
     program = partial(model.run, model.data, joint=model.joint)
-    return Posterior(model, program, (), {}, train(program, 60, report, restarts=restarts, tolerance=1e-4))
+    posterior = Posterior(model, program, (), {}, train(program, 60, report, restarts=restarts, tolerance=1e-4))
+    if posterior.trained.interrupted:
+        raise Interrupted(posterior)
+    return posterior
 
 
 def _holding_inducing(model: MultitaskGP) -> MultitaskGP:
     return model.changed(inducing=model.inducing and replace(model.inducing, fixed=True))
 
 
-def warm_start(model: MultitaskGP, report: Report) -> MultitaskGP:
+def rehearsed(model: MultitaskGP, report: Report) -> MultitaskGP:
     """A large `model` with a kernel of the user's, starting from the best of several fits to a sample of its rows."""
     if model.joint is None or model.marginal().cost <= 3 * BUDGET:
         return model

@@ -31,6 +31,7 @@ class Snapshot:
     def __init__(self) -> None:
         self.state, self.device = pyro.get_param_store().get_state(), torch.get_default_device()
         self.values = {p: p.detach().clone() for p in self.state["params"].values()}
+        self.of_modules = [name for name, p in self.state["params"].items() if isinstance(p, torch.nn.Parameter)]
 
     @contextmanager
     def restored(self) -> Iterator[None]:

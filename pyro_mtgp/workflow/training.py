@@ -13,12 +13,13 @@ from pyro import poutine
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
+from torch.distributions import transform_to
 
 from ..inference.guides import AutoSVGP, init_to_start
 from ..inference.integrated import Integrated
 from ..kernels.inputs import Periodic, Stationary
 from ..processes.marginal import Marginal
-from ..processes.sites import all_rows
+from ..processes.sites import all_rows, constraint_of
 from .checkpoint import Checkpoint
 from .loss import Loss
 from .optimise import Report, assign, copy_of, quasi_newton, stochastic
@@ -26,6 +27,9 @@ from .scales import spread
 from .state import Snapshot, first_run
 from .stream import Feed
 from .team import Team
+
+Start = Callable[[str, Tensor], Tensor | None]
+"""Maps a parameter's name and its value to a better start, or to None."""
 
 RESTART_BUDGET = 1e11
 """Operations in one gradient, above which a fit keeps to its first start."""
@@ -38,13 +42,17 @@ class Trained:
     """The fitted guide, run once: every point estimate and every q(u)."""
     loss: float
     converged: bool
+    history: list[tuple[int, float]]
+    interrupted: bool = False
     objective: float | None = None
     """That of a method other than SVI."""
 
     @property
     def beliefs(self) -> dict[str, Any]:
         """Each q(u), by its site."""
-        return {name: site["fn"] for name, site in self.guide_trace.iter_stochastic_nodes() if "q" in site["infer"]}
+        return {
+            name: site["infer"]["q"] for name, site in self.guide_trace.iter_stochastic_nodes() if "q" in site["infer"]
+        }
 
     @property
     def points(self) -> dict[str, Tensor]:
@@ -63,6 +71,7 @@ def train(
     team: Team | None = None,
     feed: Feed | None = None,
     checkpoint: Checkpoint | None = None,
+    earlier: Start | None = None,
 ) -> Trained:
     guide, team, checkpoint = AutoSVGP(model, coupled), team or Team(), checkpoint or Checkpoint()
     trace, start = first_run(model, guide)
@@ -75,35 +84,55 @@ def train(
     with start.restored(), pyro.validation_enabled(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered NaN")  # in a trial step, which is then shortened
         marginals = [site["fn"] for site in observed if isinstance(site["fn"], Marginal)]
+        if len(names := {m.process: m.process.name for m in marginals}) > len(set(names.values())):
+            raise ValueError(f"`model` has GPs called {sorted(names.values())}. Give each a `name` of its own.")
+        if earlier:
+            _start_from(earlier)
         # The processes must take the same path, so they agree on their sizes and their start.
         loss, cost = Loss(model, guide, rows, team, feed), sum(m.cost for m in marginals)
         team.require_same([p.shape for p in loss.params], "parameters")
         loss.rows, cost = team.gathered((rows * (team.size if any(m.rows.sharded for m in marginals) else 1), cost))[0]
         assign(loss.params, team.average(copy_of(loss.params)))
-        if all(team.gathered(loss.is_deterministic())):
-            if restarts and marginals and cost < RESTART_BUDGET:
-                _best_start(loss, marginals, min(steps, 20), report)
-            resolution = min(
-                (site["fn"].resolution for site in observed if hasattr(site["fn"], "resolution")), default=0.0
-            )
-            value, converged = quasi_newton(loss, steps, report, max(tolerance, resolution), checkpoint)
-        else:
-            value, converged = stochastic(loss, steps, report, checkpoint)
+        resolution = min((site["fn"].resolution for site in observed if hasattr(site["fn"], "resolution")), default=0.0)
+        try:
+            if not all(team.gathered(loss.is_deterministic())):
+                value, converged = stochastic(loss, steps, report, checkpoint, earlier is not None)
+            else:
+                if restarts and not earlier and marginals and cost < RESTART_BUDGET:
+                    _best_start(loss, marginals, min(steps, 20), report)
+                value, converged = quasi_newton(loss, steps, report, max(tolerance, resolution), checkpoint)
+            interrupted = False
+        except KeyboardInterrupt:
+            if not loss.history:
+                raise
+            value, converged, interrupted = loss.history[-1][1], False, True
         if math.isinf(value):
             raise ValueError(
                 "`model` has no finite loss or gradient at its start. Check its starting values and priors."
             )
         snapshot = Snapshot()
     with snapshot.restored(), torch.no_grad(), all_rows():
-        return Trained(snapshot, prune_subsample_sites(poutine.trace(guide).get_trace()), value, converged)
+        guide_trace = prune_subsample_sites(poutine.trace(guide).get_trace())
+    return Trained(snapshot, guide_trace, value, converged, loss.history, interrupted)
+
+
+@torch.no_grad()
+def _start_from(earlier: Start) -> None:
+    store, found = pyro.get_param_store(), False
+    for name, p in store.named_parameters():
+        if (value := earlier(name, store[name].detach())) is not None:
+            start, found = transform_to(constraint_of(name)).inv(value), True
+            p.copy_(start.where(start.isfinite(), p))
+    if store.keys() and not found:
+        raise ValueError("`init` has no parameter in common with `model`. Pass a posterior of the same kind of model.")
 
 
 def train_integrated(
-    model: Callable[[], Any], method: str, steps: int, report: Report, checkpoint: Checkpoint
+    model: Callable[[], Any], method: str, steps: int, report: Report, checkpoint: Checkpoint, earlier: Start | None
 ) -> Trained:
     """Learns θ and Z with u integrated out by `method`, whose posterior over u then stands in for the guide's."""
     integrated = Integrated(model, first_run(InitMessenger(init_to_start)(model), lambda: None)[0], method)
-    trained = train(integrated, steps, report, checkpoint=checkpoint)
+    trained = train(integrated, steps, report, checkpoint=checkpoint, earlier=earlier)
     with trained.snapshot.restored(), torch.no_grad():
         objective, q = poutine.replay(integrated.posterior, trained.guide_trace)()
         site = poutine.trace(lambda: pyro.sample(integrated.gp.site, q, infer={"q": q})).get_trace().nodes
@@ -150,6 +179,8 @@ def _best_start(loss: Loss, marginals: list[Marginal], steps: int, report: Repor
             if all(map(torch.allclose, params, values)):
                 continue
             assign(params, values)
-        results.append((quasi_newton(loss, steps, report, 1e-4)[0], copy_of(loss.params)))
-    if results:
-        assign(loss.params, min(results, key=lambda result: result[0])[1])
+        try:
+            results.append((quasi_newton(loss, steps, report, 1e-4)[0], copy_of(loss.params)))
+        finally:  # after Ctrl-C too
+            if results:
+                assign(loss.params, min(results, key=lambda result: result[0])[1])
