@@ -1,5 +1,6 @@
 """Arguments as users give them, turned into tensors or refused with the argument's name."""
 
+import math
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -98,7 +99,7 @@ def as_tasks(task: Any, X: Tensor, num_tasks: int, matrix: bool = False) -> Tens
 def require_rows(value: Tensor, name: str, rows: int, constant: bool = False) -> None:
     """Refuses a shape that would broadcast against `rows` latent values. `constant` admits one value for all."""
     column = value.dim() > 1 and value.shape[-2:] == (rows, 1) and rows > 1
-    if value.shape[-1:] != (rows,) and (not constant or value.shape[-1:].numel() > 1 or column):
+    if value.shape[-1:] != (rows,) and (not constant or math.prod(value.shape[-1:]) > 1 or column):
         remedy = "Drop its last dimension, with squeeze(-1)." if column else "Pass one value for each row."
         raise ValueError(f"`{name}` has shape {tuple(value.shape)}, but there are {rows} rows. {remedy}")
 
@@ -120,7 +121,7 @@ def as_positive(value: Any, name: str, task: Tensor, num_tasks: int, by: By, hin
         raise ValueError(f"`{name}` must be positive and finite.{hint}")
     if by not in (None, "row", "task"):
         raise ValueError(f'`by` must be "row" or "task", but is {by!r}.')
-    count = value.shape[-1:].numel()
+    count = math.prod(value.shape[-1:])
     if count == num_tasks > 1 and by != "row":
         each = at_rows(value, task)
         if by is None and count == rows and not holds(each == value):

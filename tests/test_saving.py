@@ -118,6 +118,14 @@ def test_a_model_of_the_users_is_passed_back_in(kind, tmp_path):
         mt.load(path, lambda X: pyro.param("other", X)).predict(data[0])
 
 
+def test_a_posteriors_function_keeps_fitted_values_that_have_no_constraint():
+    gp, x = mt.CollapsedGP("f", mt.ICM(mt.Matern52(), 2), X.values[:4], mean=torch.nn.Linear(2, 1)), X.values
+    task = (TASK == "a") * 1
+    posterior = mt.fit(lambda: pyro.sample("y", gp.marginal(x, task, noise=0.1), obs=Y), max_steps=10, progress=False)
+    f, p = posterior.function()(x, task), posterior.predict().latent
+    close(torch.stack([f.mean, f.variance]), torch.stack([p.mean, p.variance]))
+
+
 @pytest.fixture
 def saved(tmp_path):
     labels = [date(2020, 1, 1 + (task == "a")) for task in TASK]

@@ -4,6 +4,7 @@ On a CPU a product runs several times faster than a triangular solve or a Choles
 of the same size. So factors are kept as inverses, and are found by halving.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def half_log_det(L: Tensor) -> Tensor:
 
 def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     """LB or LᵀB for lower-triangular L, (n, n) or (G, n, n). Without a gradient, it may skip L's zero corner."""
-    if B.dim() == 3 and B.shape[0] == 1 == L.shape[:-2].numel():
+    if B.dim() == 3 and B.shape[0] == 1 == math.prod(L.shape[:-2]):
         return lower_product(L if L.dim() == 2 else L[0], B[0], transpose)[None]
     if not L.is_cpu or L.shape[-1] < _SPLIT or torch.is_grad_enabled() or max(L.dim(), B.dim()) > 2:
         L = L.mT if transpose else L

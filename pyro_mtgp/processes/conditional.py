@@ -5,6 +5,7 @@ whitened v_j is N(0, I) under the prior. With A = k(X, Z) Lz⁻ᵀ and v ~ N(m, 
 mean A m and covariance k(X, X) + A (S - I) Aᵀ. A sampled v is the case S = 0.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -172,12 +173,12 @@ class Conditional:
             explained = [t.task_variance[task] * row_dot(A, A) for t, A in zip(terms, features, strict=True)]
             return pick(total([w @ A.T for w, A in zip(weights, features, strict=True)]), task), -total(explained)
 
-        return block, weights[0].shape[:-1].numel()
+        return block, math.prod(weights[0].shape[:-1])
 
     def _given_q(self, rows: int) -> tuple[Block, int]:
         terms, excess, v = self.prior.terms, self._excess, self.split(self.v)
         # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
-        whiten = rows < 2 * max(e.matrix.shape[:2].numel() for e in excess)
+        whiten = rows < 2 * max(math.prod(e.matrix.shape[:2]) for e in excess)
         single = not whiten and self._single_will_do(rows)
         if not (whiten or single):
             v = [part @ W for part, W in zip(v, self.whiteners, strict=True)]

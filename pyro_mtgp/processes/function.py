@@ -1,5 +1,6 @@
 """The latent function f that a GP hands to a model."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -89,7 +90,7 @@ class LatentFunction:
     def _each(self, moments: Callable[[Particle, Tensor], tuple[Tensor, Tensor]], X: Tensor) -> tuple[Tensor, Tensor]:
         """The two flat `moments` of each particle, with the plates' shape on their left where they differ."""
         count = torch.Size(self.plates).numel()
-        if X.dim() > 2 and X.shape[:-2].numel() not in (1, count):
+        if X.dim() > 2 and math.prod(X.shape[:-2]) not in (1, count):
             raise ValueError(f"`X` has shape {tuple(X.shape)}. Pass a matrix, with a row for each input.")
         inputs = X.flatten(0, -3) if X.dim() > 2 else [X]
         if len(inputs) == len(self.particles) == 1:

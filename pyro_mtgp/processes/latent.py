@@ -1,5 +1,6 @@
 """The values of a latent function at some rows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -99,7 +100,7 @@ class Latent:
         """The values at these indices."""
 
         def part(weight: Tensor | None) -> Tensor | None:
-            return weight if weight is None or weight.shape[-1:].numel() == 1 else weight[..., rows]
+            return weight if weight is None or math.prod(weight.shape[-1:]) == 1 else weight[..., rows]
 
         sources = [(part(weight), f, X[..., rows, :], task[rows]) for weight, f, X, task in self.sources]
         moments = self.mean[..., rows], self.variance[..., rows]

@@ -1,6 +1,7 @@
 """GPs with Gaussian noise, whose f is integrated out: one joint distribution over all rows."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -58,7 +59,7 @@ class JointProcess(Process):
         if plates.numel() > 1 and given.shape == plates:  # a scalar, with the plates' dimensions alone
             given = given[..., None]
         noise = as_noise(given, "noise", task, self.num_tasks, by)
-        by_row = noise is given and noise.shape[-1:].numel() > 1
+        by_row = noise is given and math.prod(noise.shape[-1:]) > 1
         noises = by_particle(noise.expand(*noise.shape[:-1], len(task)), task.shape, "noise")
         inputs, priors = by_particle(X, X.shape[-2:], "X"), self.priors(X.shape[-1], X.device)
         for name, values in (("X", inputs), ("noise", noises)):

@@ -62,11 +62,19 @@ class FunctionMean(Mean):
 
     def __init__(self, function: Callable[[Tensor], Tensor], num_tasks: int) -> None:
         super().__init__()
-        self.function, self.num_tasks = function, num_tasks
+        self.function, self.num_tasks, self.weights = function, num_tasks, dict[str, Tensor]()
+
+    def as_it_stands(self) -> Self:
+        """A copy that keeps its module's present weights, when a posterior takes them out of the module again."""
+        other = self.replaced()
+        other.weights = {name: p.detach() for name, p in self.function.named_parameters()}  # type: ignore[attr-defined]
+        return other
 
     def __call__(self, X: Tensor, task: Tensor) -> Tensor:
         parameters = self.function.parameters() if isinstance(self.function, torch.nn.Module) else iter(())
-        mean = self.function(X.to(next(parameters, X).dtype)).double()
+        function: Any = self.function
+        inputs = X.to(next(parameters, X).dtype)
+        mean = (torch.func.functional_call(function, self.weights, inputs) if self.weights else function(inputs)).double()
         if mean.shape in ((len(X),), (len(X), 1)):
             return mean.reshape(-1)
         if mean.shape != (len(X), self.num_tasks):

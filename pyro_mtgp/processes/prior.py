@@ -135,8 +135,11 @@ class Process:
     def priors(self, width: int, device: torch.device) -> list[Prior]:
         """Reads every hyperparameter. There is one prior, unless vectorised particles differ in them."""
         values = {path: self.sites.read(f"{self.name}.{path}", h.to(device)) for path, h in self.hypers(width).items()}
+        recipes = self.recipes(width)
         module = self.mean.function if isinstance(self.mean, FunctionMean) else None
         if isinstance(module, torch.nn.Module) and not isinstance(module, PyroModule):
             register_module(f"{self.name}.mean", module)
+            if not torch.is_grad_enabled():
+                recipes = recipes | {"mean.": recipes["mean."].as_it_stands()}
         count = max(map(len, values.values()))
-        return [Prior(self.recipes(width), {p: v[i % len(v)] for p, v in values.items()}) for i in range(count)]
+        return [Prior(recipes, {p: v[i % len(v)] for p, v in values.items()}) for i in range(count)]

@@ -79,7 +79,7 @@ class Sites:
             store.setdefault(name, start, Logarithmic() if constraint is constraints.positive else constraint)
             if not self.inside_model:
                 _owners[store._params[name]] = weakref.ref(self)
-        return pyro.param(name, event_dim=event_dim)
+        return pyro.param(name, constraint=store._constraints[name], event_dim=event_dim)
 
     def assign(self, name: str, value: Tensor, constraint: constraints.Constraint) -> None:
         """Sets a parameter in place, and makes it if need be."""
@@ -105,7 +105,7 @@ class Sites:
                 f"Pyro's param store holds `{name}` with shape {tuple(value.shape)}, not {tuple(hyper.shape)}. "
                 "Give this GP another name, or call pyro.clear_param_store()."
             )
-        return [value]
+        return [value.view_as(value) if value.is_leaf else value]  # a view outlasts a swap of the parameter's data
 
 
 def stacked(values: Sequence[Tensor]) -> Tensor:

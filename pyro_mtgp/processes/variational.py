@@ -94,7 +94,7 @@ class WhitenedNormal(_Cancelling, dist.TorchDistribution):
     has_rsample = True
 
     def __init__(self, m: Tensor, L: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
-        self.m, self.L, self.loc, self._memo = m, L, m.flatten(), {}
+        self.m, self.L, self.loc, self._memo = m.view_as(m), L, m.flatten(), {}
         super().__init__(torch.Size(batch_shape), self.loc.shape, validate_args=False)
 
     def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "WhitenedNormal":

@@ -1,5 +1,7 @@
 """Whether chains have converged, and what to do if not (Vehtari et al. 2021)."""
 
+import math
+
 import torch
 from pyro.ops.stats import effective_sample_size, gelman_rubin
 from torch import Tensor
@@ -22,7 +24,7 @@ def _normal_scores(draws: Tensor) -> Tensor:
 def convergence(draws: Tensor) -> tuple[Tensor, Tensor]:
     """The bulk effective size and the rank-normalised R-hat of draws, (chains, draws, K), each (K,)."""
     bulk, tails = _normal_scores(draws), _normal_scores((draws - draws.flatten(0, 1).quantile(0.5, 0)).abs())
-    count = bulk.shape[:2].numel()
+    count = math.prod(bulk.shape[:2])
     ess = effective_sample_size(bulk)
     return ess.where(~(ess < 0), torch.inf).clamp(max=count * 4), gelman_rubin(bulk).fmax(gelman_rubin(tails))
 
