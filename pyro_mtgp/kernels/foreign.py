@@ -122,8 +122,8 @@ def _of_pyro(kernel: Any) -> Iterator[Slot]:
         if type(part).__name__ == "WhiteNoise":
             raise ValueError("`kernel` holds WhiteNoise, which is no function of its inputs. Use the model's `noise`.")
         found, constrained = {}, getattr(part, "_pyro_params", {})
-        for name, prior in getattr(part, "_pyro_samples", {}).items():
-            if not isinstance(prior, torch.distributions.Distribution):
+        for name in getattr(part, "_pyro_samples", ()):
+            if not isinstance(prior := getattr(part, "_priors", {}).get(name), torch.distributions.Distribution):
                 raise _untranslatable(name)
             found[name] = hyper(prior, name, constraints.real)
         of_guides = tuple(f"{name}_" for name in found)
