@@ -3,12 +3,15 @@
 Its chains run side by side. Seconds include compilation and warm-up.
 """
 
+import os
 import sys
 import time
 
 import numpyro
 import workloads
 
+# With this fusion, JAX 0.12 is slower here, and leaks up to a megabyte at each gradient.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_experimental_ynn_fusion_type=")
 numpyro.set_host_device_count(workloads.CHAINS)
 numpyro.enable_x64()
 import jax
