@@ -16,13 +16,16 @@ def problem(columns, kernel, noise, tasks, rows=20_000, inducing=100):
     X, task = torch.randn(rows, columns).double(), torch.randint(tasks, (rows,))
     f = ((X @ torch.randn(columns, 2).double() * 2 / columns**0.5).sin() * torch.randn(tasks, 2)[task]).sum(1)
     y, inputs = f + (noise or 0.3) * torch.randn(rows), [kernel(torch.ones(columns)) for _ in range(2)]
-    gp = mt.SparseGP("f", mt.LMC(inputs, tasks, 1, diagonal=None) if tasks > 1 else inputs[0], X[:inducing])
+    Z = torch.cartesian_prod(*[torch.linspace(-2.5, 2.5, 10).double()] * 2) if columns == 2 else X[:inducing]
+    gp = mt.SparseGP("f", mt.LMC(inputs, tasks, 1, diagonal=None) if tasks > 1 else inputs[0], Z)
 
     def model(i):
         f = gp()
         with pyro.plate("data", rows, subsample=i):
             values = f(X[i], task[i])
-            pyro.sample("y", mt.Gaussian(values, noise**2) if noise else mt.Probit(values), obs=y[i] if noise else y[i] > 0)
+            pyro.sample(
+                "y", mt.Gaussian(values, noise**2) if noise else mt.Probit(values), obs=y[i] if noise else y[i] > 0
+            )
 
     return model, mt.AutoSVGP(model, coupled=False)
 
@@ -59,7 +62,7 @@ def shares(model, guide, stages=(5, 45, 250), rows=20_000):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    cases = itertools.product((1, 3, 8), (mt.SquaredExponential, mt.Matern32), (None, 0.3, 0.03, 0.001), (1, 4))
+    cases = itertools.product((1, 2, 3, 5, 10), (mt.SquaredExponential, mt.Matern32), (None, 0.2, 0.02), (1, 4))
     found = [share for case in cases for share in shares(*problem(*case))]
     used = torch.tensor([share for share in found if share])
     print(f"Single precision was used at {len(used)} of {len(found)} points.")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .linalg import add_symmetric_product, lower_product
+from .linalg import add_symmetric_product, product, whitened
 from .recording import opaque
 
 
@@ -49,13 +49,13 @@ def _spread(A: Tensor, group: Tensor, count: int) -> Tensor | None:
 def grouped_product(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
     """Row i is Aᵢ P[groupᵢ], for A of shape (N, n) and P of shape (G, n, n)."""
     if len(P) == 1:
-        return A @ P[0]
+        return product(A, P[0])
     if (spread := _spread(A, group, len(P))) is not None:
         return spread @ P.flatten(0, 1)
-    product = A.new_empty(A.shape)
+    result = A.new_empty(A.shape)
     for g, rows in members(group):
-        product.index_copy_(0, rows, A.index_select(0, rows) @ P[g])
-    return product
+        result.index_copy_(0, rows, product(A.index_select(0, rows), P[g]))
+    return result
 
 
 @opaque("group")
@@ -110,7 +110,7 @@ class Frame(NamedTuple):
 class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, K: Tensor, weights: Tensor, P: Tensor, frame: Any, group: Tensor) -> tuple[Tensor, Tensor]:
-        A = lower_product(frame.W, K.T).T if frame else K
+        A = whitened(K, frame.W) if frame else K
         pull = grouped_product(A, frame.P if frame else P, group)
         ctx.save_for_backward(A, frame.weights if frame else weights, P, group, pull)
         return grouped_dot(A, weights, group).double(), row_dot(pull, K).double()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 _LEAF = 128
 _SPLIT = 192
+_WIDE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 OVERFLOW = "It holds NaN or infinity, so a hyperparameter has overflowed: give it a prior, or fix it."
 
 
@@ -47,15 +48,32 @@ def half_log_det(L: Tensor) -> Tensor:
     return L.diagonal(dim1=-2, dim2=-1).abs().log().sum()
 
 
+def _suits_onednn(A: Tensor, B: Tensor) -> bool:
+    plain = A.dtype == torch.float32 and A.dim() == B.dim() == 2 and A.is_cpu and not torch.is_grad_enabled()
+    return plain and A.numel() > 5000 and _WIDE_ONEDNN
+
+
+def product(A: Tensor, B: Tensor) -> Tensor:
+    """AB. In float32 on AMD's AVX-512, torch's oneDNN is twice as fast as its BLAS, which outweighs any structure."""
+    return torch.ops.mkldnn._linear_pointwise(A, B.T, None, "none", [], "") if _suits_onednn(A, B) else A @ B
+
+
 def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     """LB or LᵀB for lower-triangular L, (n, n) or (G, n, n). Without a gradient, it may skip L's zero corner."""
     if B.dim() == 3 and B.shape[0] == 1 == math.prod(L.shape[:-2]):
         return lower_product(L if L.dim() == 2 else L[0], B[0], transpose)[None]
+    if _suits_onednn(L, B):
+        return product(L.T if transpose else L, B)
     if not L.is_cpu or L.shape[-1] < _SPLIT or torch.is_grad_enabled() or max(L.dim(), B.dim()) > 2:
         L = L.mT if transpose else L
         return L.expand(B.shape[0], -1, -1).bmm(B) if B.dim() == 3 else L @ B
-    _fill_product(L, B, product := B.new_empty(B.shape), transpose=transpose)
-    return product
+    _fill_product(L, B, result := B.new_empty(B.shape), transpose=transpose)
+    return result
+
+
+def whitened(K: Tensor, W: Tensor) -> Tensor:
+    """KWᵀ for lower-triangular W."""
+    return product(K, W.T) if _suits_onednn(K, W) else lower_product(W, K.T).T
 
 
 def _fill_product(L: Tensor, B: Tensor, out: Tensor, *, transpose: bool) -> None:
@@ -176,23 +194,24 @@ def log_normaliser(P: Tensor, b: Tensor, W: Tensor, white: Tensor) -> Tensor:
 
 class _Outer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, C: Tensor, shift: Tensor | float, lower: bool) -> Tensor:
+    def forward(ctx: Any, C: Tensor, shift: Tensor | float, lower: bool, single: bool) -> Tensor:
         ctx.lower = lower
-        ctx.save_for_backward(C)
-        S = lower_product(C, C.mT) if lower else C @ C.mT
+        ctx.save_for_backward(C := C.float() if single else C)
+        S = (lower_product(C, C.mT) if lower else C @ C.mT).double()
         S.diagonal(dim1=-2, dim2=-1).add_(shift)
         return S
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (C,), both = ctx.saved_tensors, grad + grad.mT
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (C,) = ctx.saved_tensors
+        both = (own := grad.to(C.dtype)) + own.mT
         grad_shift = grad.diagonal(dim1=-2, dim2=-1) if ctx.needs_input_grad[1] else None
-        return lower_product(C, both, True).mT if ctx.lower else both @ C, grad_shift, None
+        return lower_product(C, both, True).mT if ctx.lower else both @ C, grad_shift, None, None
 
 
-def outer(C: Tensor, shift: Tensor | float = 0.0, lower: bool = False) -> Tensor:
+def outer(C: Tensor, shift: Tensor | float = 0.0, lower: bool = False, single: bool = False) -> Tensor:
     """CCᵀ + diag(shift), with one product in its adjoint where autograd makes two. C may be `lower` triangular."""
-    return _Outer.apply(C, shift, lower)
+    return _Outer.apply(C, shift, lower, single)
 
 
 class _Congruence(torch.autograd.Function):

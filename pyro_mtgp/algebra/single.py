@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .grouped import Frame
-from .linalg import block_diagonal, lower_product
+from .linalg import block_diagonal, lower_product, product
 
 
 class _Turned(torch.autograd.Function):
@@ -29,14 +29,33 @@ class _Turned(torch.autograd.Function):
     def backward(ctx: Any, grad_weights: Tensor, grad_P: Tensor) -> tuple[Tensor, ...]:
         weights, P = ctx.saved_tensors
         blocks = zip(*(x.flatten(0, -2).split(ctx.size, 1) for x in (weights, grad_weights, P, grad_P)), strict=True)
-        turns = [torch.addmm(w.T @ b, S.T, G, alpha=2).double() for w, b, S, G in blocks]
+        turns = [product(S.T, G).addmm_(w.T, b, beta=2).double() for w, b, S, G in blocks]
         return grad_weights.double(), grad_P.double(), *turns
+
+
+def has_float32(like: Tensor) -> bool:
+    """Whether products in float32 are faster there, and the user has not asked torch to round them further."""
+    return like.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+
+
+@torch.no_grad()
+def rounding_is_slight(whiteners: Sequence[Tensor], L: Tensor, rows: int) -> bool:
+    """Whether float32 leaves every gradient's error well under 1% of a minibatch's noise, for q(u)'s factor L.
+
+    The worst is that in Z, a small difference of large terms. Its share measures about 3e-4 / (gap · noise), both in
+    units of the prior's spread: what each inducing variable adds to the others, and the noise that q(u) implies.
+    """
+    W = torch.stack(list(whiteners)) if len(whiteners) > 1 else whiteners[0][None]
+    unit = W[:, 0, 0]
+    gap = unit / W.square().sum(1).median(1).values.sqrt()
+    noise = L.diagonal(dim1=1, dim2=2).abs().amin() * rows**0.5
+    return bool(((gap * noise.clamp(max=10) > 0.1) & (unit.log().abs() < 14)).all())
 
 
 def in_single(
     weights: Tensor, P: Tensor, whiteners: Sequence[Tensor], turns: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Frame]:
-    """The last arguments of `moments` for features that are not yet whitened, from `weights` and P for whitened ones."""
+    """Arguments of `moments` for features that are not yet whitened, from `weights` and P for whitened ones."""
     weights, P = _Turned.apply(weights, P, *turns)
     with torch.no_grad():
         W = block_diagonal([W.float() for W in whiteners])

@@ -16,15 +16,11 @@ from torch import Tensor
 
 from ..algebra.grouped import Frame, joined, moments, row_dot
 from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener_and_turn
-from ..algebra.single import in_single
+from ..algebra.single import has_float32, in_single, rounding_is_slight
 from ..kernels.tasks import Term, all_loadings
 from .function import blocks
 from .prior import Prior, pick, total
 from .sites import rows_sampled_from
-
-DBG = []
-LIMIT = [1e3]
-FULL_FLOAT32 = ("none", "ieee")
 
 Block = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Maps some rows' X and task to their mean, and to the change in their variance from the prior's."""
@@ -104,7 +100,7 @@ def coloured(q: Belief, design: Tensor) -> Tensor:
 
 
 def factorise(prior: Prior, jitter: float) -> tuple[list[Tensor], list[Tensor]]:
-    """Each term's Lz⁻¹, (M, M), and its turn. The jitter is a share of the variance, so it is smooth and has no units."""
+    """Each term's Lz⁻¹, (M, M), and its turn. As a share of the variance, jitter is smooth and has no units."""
     cause = "The kernel may not be positive definite. If it is, raise `jitter`."
     Z, kernels = prior.Z, [term.kernel for term in prior.terms]
     pairs = [whitener_and_turn(k.covariance(Z, Z), "k(Z, Z)", cause, jitter) for k in kernels]
@@ -176,10 +172,11 @@ class Conditional:
         return block, math.prod(weights[0].shape[:-1])
 
     def _given_q(self, rows: int) -> tuple[Block, int]:
-        terms, excess, v = self.prior.terms, self._excess, self.split(self.v)
+        terms, v, single = self.prior.terms, self.split(self.v), self._single_will_do(rows)
+        excess = self.q.excess(terms, single=True) if single else self._excess  # type: ignore
         # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
         whiten = rows < 2 * max(math.prod(e.matrix.shape[:2]) for e in excess)
-        single = not whiten and self._single_will_do(rows)
+        single = single and not whiten
         if not (whiten or single):
             v = [part @ W for part, W in zip(v, self.whiteners, strict=True)]
             excess = [e.unwhitened(self.whiteners) for e in excess]
@@ -196,16 +193,10 @@ class Conditional:
 
     def _single_will_do(self, rows: int) -> bool:
         """Whether this is a large step on a minibatch, whose noise is far above the rounding of float32."""
-        large = rows * len(self.prior.Z) ** 2 > 4e6 and self.v.is_cpu and self.v.requires_grad and self.turns
-        if not (large and (N := rows_sampled_from()) and torch.backends.mkldnn.matmul.fp32_precision in FULL_FLOAT32):
+        if not (self.turns and self.v.requires_grad and rows * len(self.prior.Z) ** 2 > 4e6 and has_float32(self.v)):
             return False
-        with torch.no_grad():
-            # In units of the prior's spread: rounding moves f by about ε |m Lz⁻¹|, and q(u) implies the data's noise.
-            spreads = torch.stack([W[0, 0] for W in self.whiteners]).reciprocal()
-            sizes = torch.stack([(m @ W).norm() for m, W in zip(self.split(self.v), self.whiteners, strict=True)])
-            noise = self.q.L.diagonal(dim1=1, dim2=2).abs().amin() * N**0.5  # type: ignore[union-attr]
-            self.__dict__["dbg"] = DBG.append((float((spreads * sizes).amax()), float(noise)))
-            return bool(((spreads * sizes < LIMIT[0] * noise) & (spreads.log().abs() < 14)).all())
+        population = rows_sampled_from()
+        return population > 0 and rounding_is_slight(self.whiteners, self.q.L, population)  # type: ignore[union-attr]
 
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
         """Between these rows and the X and task in `others`, or these again."""

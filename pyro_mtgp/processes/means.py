@@ -74,7 +74,9 @@ class FunctionMean(Mean):
         parameters = self.function.parameters() if isinstance(self.function, torch.nn.Module) else iter(())
         function: Any = self.function
         inputs = X.to(next(parameters, X).dtype)
-        mean = (torch.func.functional_call(function, self.weights, inputs) if self.weights else function(inputs)).double()
+        mean = (
+            torch.func.functional_call(function, self.weights, inputs) if self.weights else function(inputs)
+        ).double()
         if mean.shape in ((len(X),), (len(X), 1)):
             return mean.reshape(-1)
         if mean.shape != (len(X), self.num_tasks):

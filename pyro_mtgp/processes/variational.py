@@ -153,18 +153,18 @@ class WhitenedNormal(_Cancelling, dist.TorchDistribution):
             self._memo["covariances"] = outer(self.L, lower=True)
         return self._memo["covariances"]
 
-    def excess(self, terms: list[Term]) -> list[Excess]:
+    def excess(self, terms: list[Term], single: bool = False) -> list[Excess]:
         sizes = [term.size for term in terms]
         if len(self.L) == sum(sizes):
-            excess = outer(self.L, -1.0, lower=True)
+            excess = outer(self.L, -1.0, lower=True, single=single)
             return _block_excess(excess.split(sizes) if len(sizes) > 1 else (excess,), terms)
         if len(terms[0].W) * len(terms) ** 2 > sum(sizes) ** 2:  # far more tasks than latent functions
             slots = [q for q, size in enumerate(sizes) for _ in range(size)]
-            return [Excess(slots, outer(self.L, -1.0, lower=True), all_loadings(terms))]
+            return [Excess(slots, outer(self.L, -1.0, lower=True, single=single), all_loadings(terms))]
         M, rows = len(self.loc) // sum(sizes), self.L.reshape(sum(sizes), -1)
         mixed = [t.mix(rows[end - t.size : end]) for t, end in zip(terms, accumulate(sizes), strict=True)]
         roots = torch.stack(mixed, 1).reshape(-1, len(terms) * M, len(self.loc))
-        return [Excess(list(range(len(terms))), outer(roots, -prior_diagonal(terms, M)))]
+        return [Excess(list(range(len(terms))), outer(roots, -prior_diagonal(terms, M), single=single))]
 
 
 def _block_excess(matrices: tuple[Tensor, ...], terms: list[Term]) -> list[Excess]:
