@@ -2,6 +2,7 @@
 
 import dense
 import numpy as np
+import precision
 import problems
 import pyro
 import pyro.distributions as dist
@@ -193,3 +194,13 @@ def test_many_tasks_get_a_block_each():
     svi = infer.SVI(model, mt.AutoSVGP(model), mt.NaturalGradient(), infer.Trace_ELBO())
     assert svi.step() > [svi.step() for _ in range(3)][-1]
     assert pyro.param("f.q_blocks.L").shape == (141, 50, 50)
+
+
+@pytest.mark.parametrize(
+    ("columns", "noise", "tasks", "single"), [(5, None, 1, True), (8, 0.2, 4, True), (1, 0.02, 1, False)]
+)
+def test_single_precision_is_used_only_where_its_error_is_slight(columns, noise, tasks, single):
+    model, guide = precision.problem(columns, mt.Matern32, noise, tasks)
+    (share,) = precision.shares(model, guide, stages=[8])
+    assert share < 0.01 and (share > 0) == single
+    assert precision.worst_share(model, guide, [torch.arange(20_000), torch.arange(20_000) // 2]) == 0  # all rows

@@ -35,7 +35,7 @@ class _Turned(torch.autograd.Function):
 
 def has_float32(like: Tensor) -> bool:
     """Whether products in float32 are faster there, and the user has not asked torch to round them further."""
-    return like.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    return like.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ class CustomKernel(Kernel):
             raise TypeError(f"`function` must map two sets of inputs to their covariances, but is {function!r}.")
         if taken := [name for name in hyperparameters if name in ("parts", "hypers") or hasattr(self, name)]:
             raise ValueError(f"`{taken[0]}` is the name of something that every kernel has. Call it something else.")
-        super().__init__(columns, **{name: signed_as_it_starts(x, name) for name, x in hyperparameters.items()})
+        super().__init__(columns, (), **{name: signed_as_it_starts(x, name) for name, x in hyperparameters.items()})
         self.function = function
 
     def covariance(self, a: Tensor, b: Tensor) -> Tensor:

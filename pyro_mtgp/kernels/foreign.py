@@ -43,15 +43,15 @@ class Foreign(Kernel):
         self.module, self.columns = _Dense(copy.deepcopy(kernel).double()), None
         slots = list((_of_gpytorch if hasattr(kernel, "named_priors") else _of_pyro)(self.module.kernel))
         self.slots = {name: (f"kernel.{tensor}", to_tensor) for name, _, tensor, to_tensor in slots}
-        Parameterised.__init__(self, **{name: own for name, own, *_ in slots})
+        Parameterised.__init__(self, (), **{name: own for name, own, *_ in slots})
 
     def _evaluate(self, *inputs: Tensor) -> Tensor:
         tensors = {tensor: to_tensor(getattr(self, name)) for name, (tensor, to_tensor) in self.slots.items()}
         K = torch.func.functional_call(self.module, tensors, inputs, {"diag": len(inputs) == 1}, tie_weights=False)
         if K.shape != tuple(map(len, inputs)):
             raise ValueError(
-                f"`kernel` gave shape {tuple(K.shape)} for {len(inputs[0])} rows, so it has a batch or several outputs. "
-                "Pass a kernel of one output, and wrap it in ICM or Independent."
+                f"`kernel` gave shape {tuple(K.shape)} for {len(inputs[0])} rows, so it has a batch or "
+                "several outputs. Pass a kernel of one output, and wrap it in ICM or Independent."
             )
         return K.double()
 

@@ -102,7 +102,7 @@ def fit(
         else:
             with on(device):
                 args, kwargs = copied(args), copied(kwargs)
-            plan = replace(plan, earlier=init and Earlier.of(init))
+            plan = replace(plan, earlier=Earlier.of(init) if init else None)
             posterior = Posterior(model, model, args, kwargs, plan.run(partial(model, *args, **kwargs)))
     if posterior.trained.interrupted:
         warnings.warn("Interrupted: this is the fit so far. To go on, pass it to `fit` as `init`.", stacklevel=2)

@@ -85,7 +85,8 @@ def plot_predictions(
     data = model.data.to(torch.device("cpu"))
     if X is None:
         X = _line_through(data.X if posterior.has_rows else posterior.function().inducing, column)  # type: ignore[attr-defined]
-    X, place = read_inputs(X, "X", schema.columns, schema.width), as_dates if schema.dated[column] else np.asarray
+    X = read_inputs(X, "X", schema.columns, schema.width)
+    place: Any = as_dates if schema.dated[column] else np.asarray
     order = X[:, column].argsort().numpy()
     x, ax, lines = place(X[:, column].numpy()[order]), _panels(len(tasks), ax), []
     overlaid = len(tasks) > 1 and not np.ndim(ax)

@@ -71,8 +71,9 @@ def continued(model: MultitaskGP, init: Posterior) -> tuple[MultitaskGP, Earlier
 
     def places(name: str) -> list[int] | None:
         new, old = (each.responses.tasks_of(name) for each in (model, before))
-        by_task = new and old and earlier.values[name].shape[:1] == (len(old),)
-        return [old.index(task) if task in old else -1 for task in new] if by_task else None  # type: ignore[union-attr]
+        if not (new and old and earlier.values[name].shape[:1] == (len(old),)):
+            return None
+        return [old.index(task) if task in old else -1 for task in new]
 
     values, same_Z = dict(earlier.values), False
     if model.inducing and before.inducing:
