@@ -1,5 +1,6 @@
 """Rows on disk, several processes, and checkpoints."""
 
+import copy
 import json
 import os
 import socket
@@ -58,6 +59,9 @@ def test_a_streamed_fit_matches_one_in_memory(source, in_memory, tmp_path):
     p, want = posterior.predict(GRID, posterior.tasks[1]).latent, in_memory.predict(GRID, "b").latent
     close(p.mean, want.mean, 0.06)
     np.testing.assert_allclose(p.stddev.mean(), want.stddev.mean(), rtol=0.5)
+    whole = copy.copy(posterior.model)
+    whole.data, whole.stream = in_memory.model.data, None
+    close(posterior.objective, type(posterior)(whole, whole.run, (whole.data,), {}, posterior.trained).objective)
     assert in_memory.objective - 0.02 * N < posterior.objective < in_memory.objective + 0.005 * N
     assert len(posterior.summary()) and "f.B" in posterior.to_arviz(5).posterior
     with pytest.raises(ValueError, match="all rows in memory"):

@@ -31,6 +31,7 @@ class NaturalGradient(PyroOptim):
                 raise ValueError(f"`{name}` must be a number, zero or more, but is {rate!r}.")
         super().__init__(torch.optim.Adam, {"lr": adam_lr})
         self.lr, self.adam_lr = lr, adam_lr
+        self.beta2 = 0.999
         self._moments: dict[Tensor, dict[str, Tensor]] = {}
         self._last: dict[Tensor, dict[str, Tensor]] = {}
         """For each L: the last change of its m, the L before that, and the slope of the loss along that change."""
@@ -85,8 +86,19 @@ class NaturalGradient(PyroOptim):
                 self._moments[p] = self._started(p, exp_avg=zeros, exp_avg_sq=zeros.clone(), step=count)
         means, squares, counts = map(list, zip(*(self._moments[p].values() for p in params), strict=True))
         # torch's optimiser class would import its compiler, which takes longer than a small fit.
-        settings: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "lr": lr, "fused": True}
-        adam(params, [p.grad for p in params], means, squares, [], counts, amsgrad=False, maximize=False, **settings)
+        settings: Any = {"beta1": 0.9, "beta2": self.beta2, "eps": 1e-8, "weight_decay": 0.0, "lr": lr}
+        adam(
+            params,
+            [p.grad for p in params],
+            means,
+            squares,
+            [],
+            counts,
+            amsgrad=False,
+            maximize=False,
+            fused=True,
+            **settings,
+        )
 
     def get_state(self) -> dict[str, Any]:
         name, kept = pyro.get_param_store().param_name, self._moments | self._last

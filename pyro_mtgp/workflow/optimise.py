@@ -95,9 +95,21 @@ def quasi_newton(
     return best, converged
 
 
+def _meet_the_data(loss: Loss, seed: int) -> None:
+    """A few steps on q(u) alone. At its prior, the gradient in θ would shrink the kernel and swamp Adam's moments."""
+    optimiser = NaturalGradient(0.3, adam_lr=0.0)
+    with seeded(loss.team.seed(seed)):
+        for _ in range(10):
+            if loss.feed:
+                loss.feed.load()
+            loss()
+            optimiser(loss.params)
+
+
 def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint, warm: bool) -> tuple[float, bool]:
     """Natural gradients on q(u) and Adam on the rest. Both steps halve at each plateau, until that gains nothing."""
-    optimiser, window, seed = NaturalGradient(), 100, int(torch.randint(2**40, (), device="cpu"))
+    optimiser, window, seed = NaturalGradient(), 100, int(torch.randint(1, 2**40, (), device="cpu"))
+    optimiser.beta2 = 0.95  # the first gradients are far larger than later ones, and would hold Adam back
     value = best = loss.on_first_batches()
     best_params, halvings, done, step = copy_of(loss.params), 2 * warm, 0, loss.stepper(optimiser)
     loss.history = [(0, value)]
@@ -109,8 +121,10 @@ def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint, w
         value, best, best_params, halvings, done, loss.history, params, moments = saved
         assign(loss.params, params)
         optimiser.set_state(moments)
+    elif steps:
+        _meet_the_data(loss, seed - 1)
     while done < steps and halvings < HALVINGS:
-        optimiser.lr, optimiser.adam_lr, count = 0.2 / 2**halvings, 0.1 / 2**halvings, min(window, steps - done)
+        optimiser.lr, optimiser.adam_lr, count = 0.5 / 2**halvings, 0.1 / 2**halvings, min(window, steps - done)
         if loss.feed:
             loss.feed.discard()
         with seeded(loss.team.seed(seed + done)), suppress(torch.linalg.LinAlgError):
