@@ -95,3 +95,29 @@ def test_pyro_draws_the_model(inducing):
         mt.MultitaskGP(x, Y, inducing=inducing), render_params=True, render_distributions=True
     ).source
     assert '"f.kernel.W" -> y' in source and "noise -> y" in source and ('"f.u" -> y' in source) == bool(inducing)
+
+
+def test_pyro_draws_long_exact_data_and_a_function_as_the_likelihood():
+    for options in ({}, {"likelihood": lambda f: pyro.distributions.Normal(f, 1.0), "inducing": 3}):
+        assert '"f.kernel.lengthscale" -> y' in pyro.render_model(mt.MultitaskGP(x, Y["_a"], **options)).source
+
+
+def test_labels_are_never_ignored(posterior):
+    with pytest.raises(ValueError, match="same index in different orders"):
+        posterior.predict(DAYS).score(Y[::-1])
+    with pytest.raises(ValueError, match="not among the tasks"):
+        posterior.predict(DAYS).score(Y.set_axis(["p", "q"], axis=1))
+    with pytest.raises(ValueError, match="`X` has dates where"):
+        posterior.predict(x)
+    assert posterior.predict(DAYS[7:2:-4], "_a").to_frame().row.tolist() == [7, 3]
+    held = mt.fixed(pd.Series({"q": 3.0, "p": 1.0}))
+    kernel = mt.ICM(mt.Matern52(mt.fixed({"b": 5.0, "a": 2.0})), 2, diagonal=held)
+    model = mt.MultitaskGP(
+        {"a": x, "b": x}, {"p": x, "q": [None] * 30}, kernel=kernel, mean=held, noise={"q": 3, "p": 1}
+    )
+    close(
+        [model.mean.constant, model.noise.value, *map(model.kernel.tensors().get, ["diagonal", "lengthscale"])],
+        [[1, 3]] * 3 + [[2, 5]],
+    )
+    with pytest.raises(ValueError, match="`noise` has the labels"):
+        mt.MultitaskGP(x, Y, noise=held)

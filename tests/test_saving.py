@@ -82,6 +82,10 @@ def test_a_fit_and_its_draws_come_back(name, tmp_path):
             numbers = np.concatenate([x.ravel() for key, x in arrays.items() if key != "header"])
         assert np.isin(X.depth, numbers).any() == (name == "exact")
     close(loaded.to_arviz().posterior["f.B"], posterior.to_arviz().posterior["f.B"])
+    if name == "custom":
+        other = mt.CustomKernel(quadratic, columns=0, scale=1.0)
+        with pytest.raises(ValueError, match="another kernel"):
+            mt.load(path, mt.MultitaskGP(X, y, TASK, **options | {"kernel": other}))
     with pytest.raises(ValueError, match="init=posterior"):
         mt.fit(loaded.model)
     assert not pyro.get_param_store().keys()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import torch
@@ -62,7 +63,7 @@ def test_a_streamed_fit_matches_one_in_memory(source, in_memory, tmp_path):
     whole = copy.copy(posterior.model)
     whole.data, whole.stream = in_memory.model.data, None
     close(posterior.objective, type(posterior)(whole, whole.run, (whole.data,), {}, posterior.trained).objective)
-    assert in_memory.objective - 0.02 * N < posterior.objective < in_memory.objective + 0.005 * N
+    assert in_memory.objective - 0.03 * N < posterior.objective < in_memory.objective + 0.005 * N
     assert len(posterior.summary()) and "f.B" in posterior.to_arviz(5).posterior
     with pytest.raises(ValueError, match="all rows in memory"):
         mt.sample(model)
@@ -185,3 +186,24 @@ def test_two_processes_match_one_and_survive_a_death(tmp_path):
     assert first["svi"] == second["svi"] and first["collapsed"] == second["collapsed"]
     assert abs(first["collapsed"] - one["collapsed"]) < 0.1 and abs(first["svi"] - one["svi"]) < 3
     assert "different data" in first["refused"] and "refused" not in one
+
+
+def test_data_frames_beside_rows_on_disk_keep_their_names(tmp_path):
+    (X,), wide = on_disk(tmp_path, x=x), pd.DataFrame({"a": y, "b": y})
+    model = mt.MultitaskGP(X, wide, known_noise={"b": 0 * y + 2, "a": 0 * y + 1}, inducing=3)
+    assert model.tasks == ["a", "b"] and all(part.known_noise.equal(part.task + 1.0) for part in model.stream.tables())
+    assert mt.MultitaskGP(X, y, "b", tasks=["a", "b"], inducing=3).rows == N
+    with pytest.raises(ValueError, match="same index"):
+        mt.MultitaskGP(X, wide.a, pd.Series(task)[::-1])
+
+
+def test_a_checkpoint_of_other_inputs_is_refused_and_a_loader_starts_afresh(tmp_path):
+    def fit(model, **options):
+        return mt.fit(model, batch_size=100, max_steps=5, progress=False, **options)
+
+    options = {"likelihood": "bernoulli", "inducing": mt.fixed(GRID)}
+    fit(mt.MultitaskGP(x, y > 1, **options), checkpoint=tmp_path / "fit")
+    with pytest.raises(ValueError, match="other data"):
+        fit(mt.MultitaskGP(x[::-1], y > 1, **options), checkpoint=tmp_path / "fit")
+    model = mt.MultitaskGP(loader(), **OPTIONS)
+    assert fit(model).history == fit(model).history

@@ -118,7 +118,9 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, linear: Tensor, quadratic: Tensor) -> tuple[Tensor | None, ...]:
         A, weights, P, group, pull = ctx.saved_tensors
-        if torch.is_grad_enabled() and A.dtype == torch.float64:  # a second derivative needs the product's own graph
+        if torch.is_grad_enabled():  # a second derivative needs the product's own graph
+            if A.dtype == torch.float32:
+                raise NotImplementedError("A large minibatch has no second derivatives. Use all rows, or fewer.")
             pull = grouped_product(A, P, group)
         linear, quadratic, grad_K, grad_P = linear.to(A.dtype), quadratic.to(A.dtype), None, None
         if ctx.needs_input_grad[0]:
@@ -135,4 +137,12 @@ def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor, frame: Frame |
     With G = 1, that one serves every group. The values and their adjoint take one large product each.
     With a `frame`, AWᵀ takes the place of A, for one product more.
     """
-    return _Moments.apply(A, weights, P, frame, group)
+    if torch.is_grad_enabled() or len(P) > 1 or not A.is_cpu:
+        return _Moments.apply(A, weights, P, frame, group)
+    # With no adjoint to serve, P's lower triangle in strips is enough.
+    n, quadratic = P.shape[-1], A.new_zeros(len(A))
+    for start in range(0, n, width := -(-n // max(1, round(n / 100)))):
+        strip = 2 * P[0, start:, start : start + width]
+        strip[:width] /= 2
+        quadratic += row_dot(A[:, start:] @ strip, A[:, start : start + width])
+    return A @ weights[0], quadratic

@@ -43,6 +43,15 @@ def lower_root(A: Tensor) -> Tensor:
     return L * L.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
+def any_root(K: Tensor) -> Tensor:
+    """Some R with RRᵀ = K to ten digits, where K may be singular."""
+    L, failed = torch.linalg.cholesky_ex(add_diagonal(K, 1e-10 * K.diagonal()))
+    if not failed:
+        return L
+    variances, directions = torch.linalg.eigh(K)
+    return directions * variances.clamp(min=0).sqrt()
+
+
 def half_log_det(L: Tensor) -> Tensor:
     """½ log det LLᵀ, summed over any leading dimensions."""
     return L.diagonal(dim1=-2, dim2=-1).abs().log().sum()

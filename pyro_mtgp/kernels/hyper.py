@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
@@ -31,6 +32,8 @@ class Hyper:
     """Whether `value` came with a gradient, which learning a copy of it would cut."""
     single: bool = False
     """Whether `value` came in single precision."""
+    labels: tuple[Any, ...] | None = None
+    """Of its first dimension, if it came as a dict or from pandas."""
     _copies: dict[torch.device, "Hyper"] = field(default_factory=dict, init=False, repr=False)
 
     def to(self, device: torch.device) -> "Hyper":
@@ -44,6 +47,23 @@ class Hyper:
     @property
     def shape(self) -> torch.Size:
         return self.value.shape[self.particles :]
+
+
+def with_labels(given: Any) -> tuple[Any, tuple[Any, ...] | None]:
+    """The values of a dict or a pandas object, and their labels unless those merely count."""
+    if isinstance(given, Mapping):
+        return list(given.values()), tuple(given)
+    labelled = isinstance(given, pd.Series | pd.DataFrame) and not isinstance(given.index, pd.RangeIndex)
+    return given, tuple(given.index) if labelled else None
+
+
+def in_order(hyper: Hyper, name: str, labels: Sequence[Any]) -> Hyper:
+    """`hyper` with its first dimension in the order of `labels`, if it has labels of its own."""
+    if hyper.labels is None or list(hyper.labels) == list(labels):
+        return hyper
+    if len(hyper.labels) != len(labels) or set(hyper.labels) != set(labels) or name == "cholesky":
+        raise ValueError(f"`{name}` has the labels {list(hyper.labels)}, but needs {list(labels)}. Or pass an array.")
+    return replace(hyper, value=hyper.value[[hyper.labels.index(label) for label in labels]], labels=None)
 
 
 def _centre(prior: Any) -> Tensor:
@@ -81,8 +101,9 @@ def hyper(
     if isinstance(given, Hyper):
         result = replace(given, constraint=constraint)
     else:
+        given, labels = with_labels(given)
         value = as_tensor(default if given is None else given, name)
-        result = Hyper(value.detach().clone(), constraint, given=given is not None)
+        result = Hyper(value.detach().clone(), constraint, given=given is not None, labels=labels)
         result = replace(result, live=value.requires_grad, single=is_single(given))
     result = result if shape is None else shaped(result, name, shape)
     if not result.value.requires_grad:  # a sampler's own proposal may overflow, which is a divergence

@@ -1,5 +1,6 @@
 """Any Pyro distribution as a likelihood, through quadrature."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -42,7 +43,7 @@ class Expected(Likelihood):
         if not isinstance(example, torch.distributions.Distribution):
             raise TypeError(f"`fn` must return a distribution, but returned a {type(example).__name__}.")
         plates = torch.broadcast_shapes(rows, *((*source[1].plates, 1) for source in f.flat.sources))
-        if example.batch_shape.numel() not in (rows.numel(), plates.numel()):
+        if math.prod(example.batch_shape) not in (math.prod(rows), math.prod(plates)):
             raise ValueError(
                 f"`fn` turned latent values of shape {tuple(f.shape)} into a distribution with batch shape "
                 f"{tuple(example.batch_shape)}. Its other parameters need one value, or one for each row. "

@@ -156,7 +156,7 @@ class Conditional:
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, (..., N), and variance, (N,), of f at each row."""
-        block, width = self._given_v() if self.q is None else self._given_q(len(X))
+        block, width = self._given_v() if self.q is None else self._given_q(len(X), X.requires_grad)
         mean, change = self._in_blocks(block, X, task, len(self.prior.Z) * len(self.whiteners) + width)
         return self.prior.shifted(mean, X, task), self.prior.variance(X, task) + change
 
@@ -171,8 +171,9 @@ class Conditional:
 
         return block, math.prod(weights[0].shape[:-1])
 
-    def _given_q(self, rows: int) -> tuple[Block, int]:
-        terms, v, single = self.prior.terms, self.split(self.v), self._single_will_do(rows)
+    def _given_q(self, rows: int, sloped: bool) -> tuple[Block, int]:
+        """Where X is `sloped`, a loss may hold f's gradient in X, and float32 has no second derivatives."""
+        terms, v, single = self.prior.terms, self.split(self.v), not sloped and self._single_will_do(rows)
         excess = self.q.excess(terms, single=True) if single else self._excess  # type: ignore
         # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
         whiten = rows < 2 * max(math.prod(e.matrix.shape[:2]) for e in excess)

@@ -15,7 +15,7 @@ from .function import LatentFunction, blocks
 from .latent import Latent
 from .marginal import JointProcess, Rows
 from .prior import Prior, pick, total
-from .solvers import Solver, choose_solver, require_memory
+from .solvers import DenseSolver, Solver, choose_solver, require_room
 
 
 class GP(JointProcess):
@@ -52,14 +52,14 @@ class GP(JointProcess):
 
     def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
         solver, residual, scatter = self._solver(prior, rows, y - prior.mean(rows.X, rows.task))
-        return require_memory(solver).log_density(residual) + scatter
+        return require_room(solver).log_density(residual) + scatter
 
     def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> "ExactFunction":
         prior, rows = prior.detached(), Rows(rows.X.detach(), rows.task, rows.noise.detach().clone(), rows.noise_by_row)
         with torch.no_grad():
             residual = y - prior.mean(rows.X, rows.task)
             solver, merged, _ = self._solver(prior, rows, residual)
-        posterior = ExactPosterior(prior, require_memory(solver), merged)
+        posterior = ExactPosterior(prior, require_room(solver), merged)
         return ExactFunction([posterior], rows.X.shape[1], rows=rows, y=y.detach().clone(), residual=residual)
 
 
@@ -88,6 +88,8 @@ class ExactPosterior:
         return self.prior.mean(X, task) + mean, self.prior.variance(X, task) - explained
 
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
+        if isinstance(self.solver, DenseSolver) and len(self.solver.parts) == 1:
+            return self.prior.covariance(X, task, *others) - self.solver.explained_between(X, task, *others)
         cells, inputs, (X2, task2) = self.solver.cells, self.solver.inputs, others or (X, task)
 
         def explained(X_part: Tensor, task_part: Tensor) -> Tensor:

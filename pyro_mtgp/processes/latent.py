@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..algebra.linalg import any_root
 from ..checks import as_tensor, require_rows
 
 if TYPE_CHECKING:
@@ -64,8 +65,7 @@ class Latent:
         """Joint draws, (*sample_shape, N)."""
         count, rows = torch.Size(sample_shape).numel(), self.shape[-1]
         if rows <= _FACTORISED_ROWS or not self.sources:
-            variances, directions = torch.linalg.eigh(self.covariance)  # it may well be singular
-            noise = (self.mean.new_empty(count, rows).normal_() * variances.clamp(min=0).sqrt()) @ directions.T
+            noise = self.mean.new_empty(count, rows).normal_() @ any_root(self.covariance).T
         else:
             noise = self.deviation(lambda f, X, task: torch.cat([f.draw_functions(1)(X, task) for _ in range(count)]))
         return (self.mean + noise).reshape(*sample_shape, rows)

@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from ..checks import By, as_inputs, as_noise, as_tasks, as_tensor, is_single, require_finite
 from .function import LatentFunction
 from .prior import Prior, Process
-from .sites import by_particle, plate_shape, users_plates
+from .sites import by_particle, drawn_from, plate_shape, users_plates
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +115,7 @@ class Marginal(dist.TorchDistribution):
     def log_prob(self, y: Any) -> Tensor:
         dtype, y = self.dtype if is_single(y) else torch.float64, self.observed(y)
         densities = torch.stack([self.process.log_density(prior, rows, y) for prior, rows in self.particles])
+        densities = drawn_from(densities, self.prior.values.values())
         return densities.reshape(self._plates).to(dtype).expand(self.batch_shape)
 
     def condition(self, y: Any) -> LatentFunction:

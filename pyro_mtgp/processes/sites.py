@@ -1,12 +1,13 @@
 """Everything that depends on Pyro's internals: plates, particles, replay and the param store."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyro
 import torch
+from pyro.ops.provenance import ProvenanceTensor, get_provenance, track_provenance
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import am_i_wrapped, get_plates
 from pyro.poutine.subsample_messenger import SubsampleMessenger
@@ -17,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..algebra.tape import holding
 from ..checks import as_tensor, is_single
 from ..kernels.constraints import Logarithmic
-from ..kernels.hyper import Hyper
+from ..kernels.hyper import Hyper, with_labels
 
 _PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
 _owners = WeakTensorKeyDictionary()
@@ -44,11 +45,12 @@ def fixed(value: Any) -> Hyper:
 
     Gradients pass through, so `value` may be something that the model itself learns or samples.
     """
+    value, labels = with_labels(value)
     single, value, plates = is_single(value), as_tensor(value, "value").clone(), plate_shape()
     if plates.numel() > 1 and value.dim() >= len(plates) and len(value) == plates[0]:
         event = value.shape[len(plates) :] if value.shape[: len(plates)] == plates else value.shape[1:]
         return Hyper(value.reshape(plates.numel(), *event), fixed=True, particles=True, single=single)
-    return Hyper(value, fixed=True, single=single)
+    return Hyper(value, fixed=True, single=single, labels=labels)
 
 
 class Sites:
@@ -131,6 +133,12 @@ def register_module(name: str, module: torch.nn.Module) -> None:
             if store._params.get(key := f"{name}.{key}", parameter) is not parameter:
                 del store[key]
             pyro.param(key, parameter)
+
+
+def drawn_from(value: Tensor, sources: Iterable[Tensor]) -> Tensor:
+    """Tells `render_model` what `value` depends on, since it cannot follow work that is done in place."""
+    tracked = [x for x in sources if isinstance(x, ProvenanceTensor)]
+    return track_provenance(value, get_provenance(tracked)) if tracked else value
 
 
 def constraint_of(name: str) -> constraints.Constraint:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..algebra.dense import Panel, dense_explained, dense_log_density, dense_solve, dense_whitener
 from ..algebra.kronecker import Kronecker, kronecker_log_density
+from ..algebra.linalg import lower_product
 from ..kernels.hyper import flatten
 from .cells import Cells
 from .function import blocks
@@ -89,6 +90,12 @@ class DenseSolver(Solver):
             )
         return explained
 
+    def explained_between(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
+        """What one part takes from the prior covariance of these rows with `others`, or with themselves."""
+        ((_, W),), seen = self._whiteners, (self.inputs[self.cells.input], self.cells.task)
+        left = lower_product(W, self.prior.covariance(*seen, X, task))
+        return left.T @ (lower_product(W, self.prior.covariance(*seen, *others)) if others else left)
+
     def precision(self) -> Tensor:
         return torch.cat([W.square().sum(0) for _, W in self._whiteners])
 
@@ -158,7 +165,7 @@ class KroneckerSolver(Solver):
 
 
 def choose_solver(prior: Prior, cells: Cells, X: Tensor, noise: Tensor, noise_by_row: bool, dense: bool) -> Solver:
-    """The cheapest exact solver for `noise`, (C,), which may still be too large: see `require_memory`."""
+    """The cheapest exact solver for `noise`, (C,), which may still be too large: see `require_room`."""
     known = (prior, cells, X[cells.first], noise)
     if dense or cells.num_tasks == 1:
         return DenseSolver(*known, [slice(None)])
@@ -170,7 +177,7 @@ def choose_solver(prior: Prior, cells: Cells, X: Tensor, noise: Tensor, noise_by
     return min(solvers, key=lambda solver: (solver.cost()[1] > MAX_EXACT_BYTES, solver.cost()[0]))
 
 
-def require_memory(solver: Solver) -> Solver:
+def require_room(solver: Solver) -> Solver:
     if (size := solver.cost()[1]) > MAX_EXACT_BYTES:
         raise ValueError(
             f"An exact GP on these {len(solver.noise):,} distinct rows needs about {size / 1e9:,.0f} GB, and the limit "

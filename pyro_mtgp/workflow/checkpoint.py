@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from . import storage
+from .loss import Loss
 from .team import Team
 
 KIND, VERSION = "checkpoint", 1
@@ -28,13 +29,16 @@ class Checkpoint:
         found = self.team.rank == 0 and self.path.exists()
         self.saved = self.team.gathered(storage.read(self.path, KIND, VERSION) if found else None)[0]
 
-    def resume(self, loss: float, params: list[Tensor]) -> Any:
-        """Any saved state. The `loss` at the start, and the shapes of `params`, tell whether it is this fit's."""
-        self.fit: dict[str, Any] = {"loss": loss, "shapes": [list(p.shape) for p in params]}
+    def resume(self, loss: Loss) -> Any:
+        """Any saved state. The loss near the start, and the parameters' shapes, tell whether it is this fit's."""
+        if self.path is None:
+            return None
+        params = loss.params
+        self.fit: dict[str, Any] = {"loss": loss.fingerprint(), "shapes": [list(p.shape) for p in params]}
         if self.saved is None:
             return None
         fit = self.saved["fit"]
-        if fit["shapes"] != self.fit["shapes"] or not math.isclose(fit["loss"], loss, rel_tol=1e-6):
+        if fit["shapes"] != self.fit["shapes"] or not math.isclose(fit["loss"], self.fit["loss"], rel_tol=1e-7):
             raise ValueError(
                 f"`checkpoint` {self.path} is from a fit with other data, model, options or number of processes. "
                 "Pass another path, or delete that file to start afresh."

@@ -105,6 +105,8 @@ class Labels:
     task: Any = None
     by_task: Sequence[list[Any] | None] = ()
     tasks: Sequence[Any] = ()
+    index: Any = None
+    """That of X, if it came from pandas."""
 
     def of(self, task: int) -> list[Any] | None:
         return self.by_task[task] if self.by_task else None

@@ -18,7 +18,9 @@ from ..devices import CPU
 
 def _wrapped(value: Any) -> Any:
     if isinstance(value, dict):
-        value = pd.DataFrame({name: x if isinstance(x, pd.Series) else as_array(x) for name, x in value.items()})
+        value = pd.DataFrame(
+            {name: x if isinstance(x, pd.Series) else np.atleast_1d(as_array(x)) for name, x in value.items()}
+        )
     return nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
 
 
@@ -36,6 +38,10 @@ def column_names(value: Any) -> list[str] | None:
 
 def as_array(value: Any) -> np.ndarray:
     return value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+
+
+def rows_of(frame: Any, rows: np.ndarray) -> Any:
+    return _wrapped(frame)[rows].to_native()
 
 
 def show(labels: Sequence[Any]) -> str:
@@ -98,6 +104,8 @@ def read_numbers(value: Any, name: str) -> Tensor:
             columns.append(_days(column.to_numpy()))
         elif column.dtype.is_numeric() or column.dtype == nw.Boolean:
             columns.append(column.cast(nw.Float64).to_numpy())
+        elif column.null_count() == len(column):
+            columns.append(np.full(len(column), np.nan))
         else:
             raise ValueError(
                 f"`{name}` has the column {column.name!r} of type {column.dtype}. Encode it as numbers, or drop it."
@@ -106,17 +114,22 @@ def read_numbers(value: Any, name: str) -> Tensor:
     return numbers if column_names(value) else numbers[:, 0]
 
 
-def read_inputs(X: Any, name: str, columns: list[str] | None = None, width: int | None = None) -> Tensor:
-    """(N, D). If both have names, the columns of X are matched to `columns`, and others are not read."""
+def read_inputs(X: Any, name: str, columns: list[str] | None = None, dated: list[bool] | None = None) -> Tensor:
+    """(N, D). If both have names, the columns of X are matched to `columns`, and others are not read.
+
+    `dated` says which must be dates. A tensor cannot hold those, and counts days since 1970.
+    """
     if columns and (names := column_names(X)):
         if absent := [column for column in columns if column not in names]:
             raise ValueError(f"`{name}` lacks the columns {show(absent)}, which the model was built on.")
         X = as_frame(X)[:, [names.index(column) for column in columns]].to_native()
-    X = as_inputs(read_numbers(X, name), name, width)
+    given, X = X, as_inputs(read_numbers(X, name), name, len(dated) if dated else None)
     if X.dim() != 2 or len(X) == 0:
         raise ValueError(
             f"`{name}` has shape {tuple(X.shape)}. Pass a matrix with a row for each input, and at least one."
         )
+    if dated and not isinstance(given, Tensor) and dated_columns(given, len(dated)) != dated:
+        raise ValueError(f"`{name}` has dates where the training data had numbers, or the reverse. Pass the same kind.")
     return X
 
 

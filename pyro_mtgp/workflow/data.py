@@ -79,7 +79,7 @@ class Schema:
     def new_rows(self, X: Any, task: Any = None, y: Any = None, **beside: Any) -> tuple[Table, tuple[int, ...]]:
         """More rows, laid out as the training data was, and the shape to give their predictions."""
         require_aligned(X=X, y=y, task=task, **beside)
-        X, T = read_inputs(X, "X", self.columns, self.width), len(self.tasks)
+        X, T = read_inputs(X, "X", self.columns, self.dated), len(self.tasks)
         if task is None and self.wide:
             codes = torch.arange(T).expand(len(X), T)
         elif task is None and T > 1:
@@ -118,10 +118,13 @@ class Schema:
     def _by_name(self, given: Any, values: Any) -> Any:
         """`values`, with their columns in the tasks' order if `given` names them. Absent ones are NaN."""
         names, tasks = column_names(given) or [], list(map(str, self.tasks))
-        if not (self.wide and set(names) & set(tasks)):
+        named = any(isinstance(task, str) for task in self.tasks) and not all(map(str.isdigit, names))
+        if not (self.wide and (named or set(names) & set(tasks))):
             return values
         if unknown := [name for name in names if name not in tasks]:
-            raise ValueError(f"The columns {show(unknown)} are not among the tasks, {show(tasks)}. Drop them.")
+            raise ValueError(
+                f"The columns {show(unknown)} are not among the tasks, {show(tasks)}. Rename or drop them."
+            )
         ordered = pd.DataFrame(as_array(values), columns=names).reindex(columns=tasks).to_numpy(copy=True)
         return torch.from_numpy(ordered) if isinstance(values, Tensor) else ordered
 

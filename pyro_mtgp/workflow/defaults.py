@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.base import Kernel, Product, Sum
 from ..kernels.constraints import Scaled, above
-from ..kernels.hyper import Hyper, Parameterised
+from ..kernels.hyper import Hyper, Parameterised, in_order
 from ..kernels.inputs import Linear, Periodic, Stationary
 from ..kernels.priors import LKJCholesky, WeakPrior
 from ..kernels.tasks import ICM, Independent, MultitaskKernel, MultitaskProduct, waves
@@ -149,6 +149,16 @@ class Defaults:
             slope = self.real(sd.new_zeros(T, X.shape[1]), sd.new_zeros(()), sd[:, None] / self.scales.x_sd)
             return self._filled(recipe, slope=slope, intercept=level)
         return self._filled(recipe, constant=level)
+
+
+def by_label(recipe: Any, tasks: list[Any], columns: list[str] | None) -> Any:
+    """`recipe`, with the values that came with labels in the order of the tasks, or of the columns that it reads."""
+    if recipe is None:
+        return None
+    read = columns and [columns[i] for i in getattr(recipe, "columns", None) or range(len(columns))]
+    labels = read if isinstance(recipe, Kernel) else tasks
+    hypers = {name: in_order(own, name, labels) for name, own in recipe.hypers.items() if labels}
+    return recipe.replaced([by_label(part, tasks, columns) for part in recipe.parts], **hypers)
 
 
 def _sets_variance(kernel: Parameterised) -> bool:

@@ -107,7 +107,9 @@ def fit(
     if posterior.trained.interrupted:
         warnings.warn("Interrupted: this is the fit so far. To go on, pass it to `fit` as `init`.", stacklevel=2)
     elif not posterior.trained.converged:
-        warnings.warn(f"The fit had not converged after {max_steps} steps. Raise `max_steps`.", stacklevel=2)
+        warnings.warn(
+            f"The fit had not converged after {posterior.history[-1][0]} steps. Raise `max_steps`.", stacklevel=2
+        )
     return posterior
 
 
@@ -151,8 +153,12 @@ def _fit_table(model: MultitaskGP, batch_size: int | None, plan: _Plan, init: Po
     if init is None:
         try:
             model = (choose_kernel if model.chooses_kernel else rehearsed)(model, plan.report)
-        except Interrupted as trial:  # q(u) still has to see the data
-            init, interrupted, plan = trial.args[0], True, replace(plan, steps=30 if batch_size else 0)
+        except KeyboardInterrupt as stop:  # q(u) still has to see the data
+            init, interrupted = stop.args[0] if isinstance(stop, Interrupted) else None, True
+            model, plan = (
+                model.changed(restarts=False),
+                replace(plan, steps=30 if batch_size else 0, checkpoint=Checkpoint()),
+            )
     if init is not None:
         model, earlier = continued(model, init)
         plan = replace(plan, earlier=earlier)

@@ -37,7 +37,8 @@ def prediction_frame(p: "Prediction", level: float) -> pd.DataFrame:
             chances = known.pop("probabilities")
             known["label"] = np.array(classes, dtype=object)[chances.argmax(1)]
             known |= {f"p({label})": column for label, column in zip(classes, chances.T, strict=True)}
-        frames.append(pd.DataFrame({"row": places // width, "task": [task] * len(places), **known}, places))
+        rows = places // width if p.labels.index is None else p.labels.index[places // width].to_numpy()
+        frames.append(pd.DataFrame({"row": rows, "task": [task] * len(places), **known}, places))
     return pd.concat(frames).sort_index().infer_objects()
 
 

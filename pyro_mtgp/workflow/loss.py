@@ -9,7 +9,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..algebra.tape import Stateful
+from ..algebra.tape import Stateful, holding
 from ..inference.natural import NaturalGradient
 from .state import seeded
 from .stream import Feed
@@ -67,15 +67,22 @@ class Loss:
         value, *gradients = self.team.average(results)
         return number if math.isfinite(number := float(value)) else math.inf, gradients
 
-    def on_first_batches(self) -> float:
-        """The loss on the same ten minibatches each time, which cancels most of their noise."""
+    def on_first_batches(self, count: int = 10) -> float:
+        """The loss on the same minibatches each time, which cancels most of their noise."""
         values = []
         with seeded(self.team.seed(0)):
-            for i in range(10):
+            for i in range(count):
                 if self.feed:
                     self.feed.load(i)
                 values.append(self._guarded(self._value, [])[0])
-        return sum(values) / 10
+        return sum(values) / count
+
+    def fingerprint(self) -> float:
+        """The loss at a repeatable point near this one. With q(u) at its prior, it would not depend on X."""
+        with seeded(0):
+            nearby = {p: p.detach() + 0.1 * torch.randn_like(p) for p in self.params}
+        with holding(nearby):
+            return self.on_first_batches(1)
 
     def __call__(self) -> float:
         """The loss, or infinity where the model cannot be evaluated. Its gradients are left in the parameters."""

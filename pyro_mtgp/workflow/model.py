@@ -5,6 +5,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
@@ -20,12 +21,12 @@ from ..processes.collapsed import CollapsedGP
 from ..processes.exact import GP
 from ..processes.marginal import Marginal
 from ..processes.sites import Sites, stacked
-from ..processes.solvers import MAX_EXACT_BYTES, require_memory
+from ..processes.solvers import MAX_EXACT_BYTES, require_room
 from ..processes.sparse import SparseGP
 from .choices import read_responses
 from .columns import read_inputs
 from .data import Table
-from .defaults import Defaults
+from .defaults import Defaults, by_label
 from .responses import Responses, require_counts
 from .scales import Scales
 from .stream import Stream, open_source
@@ -111,18 +112,27 @@ class MultitaskGP:
         self.data, schema = modelled(data, names, transform), self.schema
         self.stream: Stream | None = None
         if source is not None:  # `data` is then a sample of the rows
-            self.stream = Stream(source, lambda part: modelled(schema.new_rows(**part)[0], names, transform)).checked()
+            one_task = {"task": task} if np.isscalar(task) else {}
+
+            def read(part: dict[str, Any]) -> Table:
+                return modelled(schema.new_rows(**one_task | part)[0], names, transform)
+
+            self.stream = Stream(source, read).checked()
         self.scales, self.sites = Scales(self.data, len(self.tasks)), Sites()
         given = dict(parameters or {}) | ({} if noise is None else {"noise": noise})
         self.responses = responses = Responses(names, self.schema, self.data, given, priors)
         self.defaults = Defaults(self.scales, priors, responses.sd)
-        self.mean = self.defaults.mean(mean, responses.centre, responses.doubt)
+        self.mean = by_label(
+            self.defaults.mean(mean, responses.centre, responses.doubt), responses.labels, schema.columns
+        )
         self.noise = responses.groups[0].parameters["noise"] if self.gaussian else None
         self.log_noise, self.floor = responses.log_noise(self.defaults), NOISE_FLOOR * self.scales.y_sd.square()
         self.form: tuple[str, tuple[int, ...]] | None = None
         """The family and ranks of a kernel that `fit` chose."""
         self.chooses_kernel, self.restarts, self.origin = kernel is None and self.gaussian, True, object()
-        self.kernel = self.defaults.kernel(*responses.across(kernel or Matern52()))
+        self.kernel = by_label(
+            self.defaults.kernel(*responses.across(kernel or Matern52())), responses.labels, schema.columns
+        )
         self.inducing = self._inducing(inducing)
         self._build()
         if isinstance(X, Tensor):
@@ -153,13 +163,13 @@ class MultitaskGP:
                 raise ValueError('`inducing=None` is exact, which needs likelihood="gaussian". Pass a count or "auto".')
             if self.stream:
                 raise ValueError('`inducing=None` is exact, which needs all rows in memory. Pass a count or "auto".')
-            require_memory(self.solver())
+            require_room(self.solver())
             return None
         if isinstance(inducing, Integral | float):
             Z = self.scales.inducing(require_count(inducing, "inducing"))
         else:
             given = inducing.value if isinstance(inducing, Hyper) else inducing
-            Z = read_inputs(given, "inducing", self.schema.columns, self.schema.width)
+            Z = read_inputs(given, "inducing", self.schema.columns, self.schema.dated)
         return Hyper(Z, Scaled(Z, self.scales.x_sd), fixed=isinstance(inducing, Hyper) or self.covered_by(Z))
 
     def _automatic_inducing(self) -> int | None:

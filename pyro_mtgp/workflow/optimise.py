@@ -74,7 +74,7 @@ def quasi_newton(
         memory = optimiser.state[others[0]], list(settle.history), [p.grad for p in others]
         return [best, best_params, last, slack, converged, done, loss.history, loss.params, *memory]
 
-    if saved := checkpoint.resume(best, loss.params):
+    if saved := checkpoint.resume(loss):
         best, best_params, last, slack, converged, done, loss.history, params, *memory = saved
         optimiser.state[others[0]], history, grads = memory
         assign(loss.params, params)
@@ -112,12 +112,12 @@ def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint, w
     optimiser.beta2 = 0.95  # the first gradients are far larger than later ones, and would hold Adam back
     value = best = loss.on_first_batches()
     best_params, halvings, done, step = copy_of(loss.params), 2 * warm, 0, loss.stepper(optimiser)
-    loss.history = [(0, value)]
+    loss.history, failed = [(0, value)], False
 
     def state() -> list[Any]:
         return [value, best, best_params, halvings, done, loss.history, loss.params, optimiser.get_state()]
 
-    if saved := checkpoint.resume(value, loss.params):
+    if saved := checkpoint.resume(loss):
         value, best, best_params, halvings, done, loss.history, params, moments = saved
         assign(loss.params, params)
         optimiser.set_state(moments)
@@ -128,16 +128,19 @@ def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint, w
         if loss.feed:
             loss.feed.discard()
         with seeded(loss.team.seed(seed + done)), suppress(torch.linalg.LinAlgError):
+            failed = True
             for _ in range(count):
                 step()
+            failed = False
         value, done = loss.on_first_batches(), done + count
         gain = (best - value) / loss.rows
         if gain > 0:
             best, best_params = value, copy_of(loss.params)
         elif gain < -0.1:  # the steps were too long for this model
             assign(loss.params, best_params)
+            value = best
         halvings += gain < 2e-4
         loss.history.append((done, value))
         checkpoint.save(state)
         report(count, value)
-    return value, halvings == HALVINGS
+    return value, halvings == HALVINGS and not failed

@@ -33,6 +33,12 @@ def _legend(ax: Any, lines: list[Any], labels: Sequence[Any]) -> None:
         text.set(text=str(label), **_PLAIN)
 
 
+def _short_dates(axis: Any) -> None:
+    from matplotlib.dates import ConciseDateFormatter
+
+    axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+
+
 def _panels(count: int, ax: Any) -> Any:
     if ax is None:
         columns = math.ceil(count / 4)
@@ -85,7 +91,7 @@ def plot_predictions(
     data = model.data.to(torch.device("cpu"))
     if X is None:
         X = _line_through(data.X if posterior.has_rows else posterior.function().inducing, column)  # type: ignore[attr-defined]
-    X = read_inputs(X, "X", schema.columns, schema.width)
+    X = read_inputs(X, "X", schema.columns, schema.dated)
     place: Any = as_dates if schema.dated[column] else np.asarray
     order = X[:, column].argsort().numpy()
     x, ax, lines = place(X[:, column].numpy()[order]), _panels(len(tasks), ax), []
@@ -113,6 +119,8 @@ def plot_predictions(
                 panel.plot(
                     place(own.X[:, 0].numpy()), y.numpy(), ".", color=colour if overlaid else "0.2", markersize=3
                 )
+        if schema.dated[column]:
+            _short_dates(panel.xaxis)
         panel.set_xlabel(str(names[column]) if schema.columns else "", **_PLAIN)
         if not overlaid and len(posterior.tasks) > 1:
             panel.set_title(str(task), loc="left", **_PLAIN)

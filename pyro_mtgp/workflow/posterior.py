@@ -294,7 +294,7 @@ class Posterior:
             prior = gp.prior_at((kept := self.summaries[site])["values"])
             q = Optimal(prior.terms, kept["gram"], kept["projection"])
             return InducedFunction([Conditional.of(prior, gp.jitter, q.loc, q)], gp.width)
-        self.require_rows("After `sample`, `given`")
+        self.require_rows("After `sample`, `given`" if gp.inducing else "This `model` has an exact GP, which")
         return fn.condition(y)
 
     def _one_f(self, likelihood: Likelihood, site: str) -> LatentFunction:
@@ -325,7 +325,7 @@ class Posterior:
         with self.running():
             fn = at(args, kwargs)[0]
             if given is not None:
-                seen, y = at(given, {})
+                seen, y = at(*given)
                 if y is None:
                     raise ValueError("`given` must be the model's arguments, with the observed values among them.")
                 fn = fn.updated(seen, y)
@@ -334,12 +334,14 @@ class Posterior:
     def predict(self, *args: Any, site: str | None = None, given: Any = None, **kwargs: Any) -> Prediction:
         """Runs the model on new arguments, and describes its observed `site` there.
 
-        With Gaussian noise, `given` is a tuple of the model's arguments at fresh readings to condition on.
+        With Gaussian noise, `given` is a tuple or dict of the model's arguments at fresh readings to condition on.
         """
-        if not isinstance(given, tuple | None):
-            raise TypeError(f"`given` must be a tuple of the model's arguments, but is a {type(given).__name__}.")
+        if not isinstance(given, tuple | dict | None) or (kwargs and isinstance(given, tuple)):
+            raise TypeError("`given` must hold all of the model's arguments: in a tuple, or with keywords in a dict.")
         with on(self.device):
             args, kwargs, given = copied(args), copied(kwargs), given and copied(given)
+        if given is not None:
+            given = ((), given) if isinstance(given, dict) else (given, {})
         return Prediction(partial(self._component, self._site(site), args, kwargs, given), self._count)
 
     @cached_property

@@ -112,7 +112,11 @@ class Prediction:
 
         latent = self._parts[0].latent
         shape = (*self.shape, *latent.shape[latent.flat.mean.dim() :])
-        labels = Labels(task=self.labels.task, tasks=self.labels.tasks) if shape == self.shape else None
+        labels = (
+            Labels(task=self.labels.task, tasks=self.labels.tasks, index=self.labels.index)
+            if shape == self.shape
+            else None
+        )
         return Prediction(component, self._count, shape, labels, [noiseless(part) for part in self._parts])
 
     @cached_property

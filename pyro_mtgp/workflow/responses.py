@@ -10,7 +10,7 @@ from torch.distributions import constraints
 from ..algebra.grouped import members
 from ..checks import at_rows, holds
 from ..kernels.base import Kernel
-from ..kernels.hyper import Hyper, hyper
+from ..kernels.hyper import Hyper, hyper, in_order
 from ..kernels.inputs import Matern52
 from ..kernels.tasks import Independent, MultitaskKernel
 from ..likelihoods.base import Likelihood
@@ -103,6 +103,8 @@ class Responses:
         )
         start = family.start(Scales(replace(rows, task=self.place[rows.task]), len(tasks)), len(classes or ()))
         parameters |= {key: _parameter(key, given.get(key), own, priors) for key, own in start.parameters.items()}
+        labels = [self.tasks[task] for task in tasks]
+        parameters |= {key: in_order(parameters[key], key, labels) for key in start.parameters if key != "cutpoints"}
         if name == "ordinal":  # f is centred among the cutpoints, wherever the user put them
             shift = parameters["cutpoints"].value.mean() - start.parameters["cutpoints"].value.mean()
             start = replace(start, centre=start.centre + shift.detach())

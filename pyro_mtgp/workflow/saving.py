@@ -8,6 +8,7 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
+import torch
 from pyro import poutine
 from torch import Tensor
 from torch.distributions import constraints
@@ -29,11 +30,20 @@ _FINDINGS = ("objective", "estimates", "tasks", "sites", "covariances", "summari
 _REPORTS = ("quantities", "reported")
 
 
+def _probe(posterior: Posterior) -> Tensor:
+    """Some of f's moments, which tell whether a kernel or mean that is passed to `load` is the one that was fitted."""
+    f = posterior.function()
+    X = (posterior.model.data.X if posterior.is_exact else f.inducing)[:4]  # type: ignore[attr-defined]
+    values = f((2 * X + X.roll(1, 0)) / 3, torch.zeros(len(X), dtype=torch.long))
+    return torch.stack([values.mean, values.stddev])
+
+
 def save(posterior: Posterior, path: Any) -> None:
     storage.require_folder(path := Path(path), "path")
     trained, table = posterior.trained, isinstance(posterior, TablePosterior)
     contents = {
         "model": described(posterior.model, posterior.values) if table else None,
+        "probe": _probe(posterior) if table else None,
         "collapsed": table and posterior.program.keywords["joint"] is not None,  # type: ignore[attr-defined]
         "arguments": [posterior.args, posterior.kwargs] if posterior.is_exact and not table else None,
         "points": list(trained.points),
@@ -87,7 +97,7 @@ def load(path: Any, model: Any = None) -> Posterior:
     if saved["model"]:
         if not isinstance(model, MultitaskGP | None):
             raise TypeError(f"{path} holds the posterior of a MultitaskGP, so `model` must be one, or be left out.")
-        model = LoadedGP(saved["model"], model)
+        own, model = model, LoadedGP(saved["model"], model)
         program = partial(model.run, joint=model.joint if saved["collapsed"] else None)
         posterior: Posterior = TablePosterior(model, program, (model.data,), {}, trained)
         posterior.has_rows = model.inducing is None
@@ -100,4 +110,6 @@ def load(path: Any, model: Any = None) -> Posterior:
     posterior = posterior.with_draws(saved["draws"], saved["shape"], saved["run"] and Run(**saved["run"]))
     vars(posterior).update({name: saved["findings"][name] for name in _FINDINGS}, loaded=True)
     vars(posterior).update({name: {k: Quantity(**q) for k, q in saved["reports"][name].items()} for name in _REPORTS})
+    if saved["model"] and own and ((_probe(posterior) - saved["probe"]).abs() > 1e-3 * saved["probe"][1]).any():
+        raise ValueError("`model` has another kernel or mean than the one that was fitted, or other buffers. Match it.")
     return posterior

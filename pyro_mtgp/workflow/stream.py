@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..devices import CPU, on
 from .classes import MAX_CLASSES
-from .columns import as_array
+from .columns import as_array, as_frame, require_aligned, rows_of
 from .data import BESIDE, Table
 from .state import seeded
 from .team import Team
@@ -34,8 +34,11 @@ def _at(columns: Columns, rows: Any) -> Columns:
 
 
 class _Arrays:
-    def __init__(self, columns: Columns) -> None:
-        self.columns, self.rows = columns, len(columns["X"])
+    def __init__(self, given: dict[str, Any]) -> None:
+        require_aligned(**given)
+        columns, self.rows = {name: as_array(value) for name, value in given.items()}, len(given["X"])
+        self.frames = {name: value for name, value in given.items() if as_frame(value) is not None}
+        self.columns = columns | ({"row": np.arange(self.rows)} if self.frames else {})
         for name, column in columns.items():
             if len(column) != self.rows:
                 raise ValueError(f"`{name}` has {len(column):,} rows, but `X` has {self.rows:,}. Pass one for each.")
@@ -43,15 +46,21 @@ class _Arrays:
     def blocks(self) -> Iterator[Columns]:
         return (_at(self.columns, slice(start, start + WINDOW)) for start in range(0, self.rows, WINDOW))
 
-    def window(self, team: Team) -> Columns:
+    def windows(self, team: Team) -> Iterator[Columns]:
         """Random rows from this process's shard: every `team.size`-th run of a thousand."""
-        rows = torch.randint(self.rows, (WINDOW * team.size,)).sort().values.numpy()
-        return _at(self.columns, rows[rows // 1000 % team.size == team.rank])
+        while True:
+            rows = torch.randint(self.rows, (WINDOW * team.size,)).sort().values.numpy()
+            yield _at(self.columns, rows[rows // 1000 % team.size == team.rank])
+
+    def as_given(self, columns: Columns) -> dict[str, Any]:
+        """With the names and categories of those that came as data frames."""
+        framed = {name: rows_of(frame, columns["row"]) for name, frame in self.frames.items()}
+        return {name: column for name, column in columns.items() if name != "row"} | framed
 
 
 class _Loader:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader, self.endless = loader, self._endless()
+        self.loader = loader
 
     def blocks(self) -> Iterator[Columns]:
         parts, rows = list[Columns](), 0
@@ -63,12 +72,12 @@ class _Loader:
         if parts:
             yield _joined(parts)
 
-    def _endless(self) -> Iterator[Columns]:
+    def windows(self, _team: Team) -> Iterator[Columns]:
         while True:
             yield from self.blocks()
 
-    def window(self, _team: Team) -> Columns:
-        return next(self.endless)
+    def as_given(self, columns: Columns) -> dict[str, Any]:
+        return columns
 
 
 def _named(batch: Any) -> Columns:
@@ -109,17 +118,18 @@ def _sample(blocks: Iterator[Columns]) -> tuple[Columns, bool]:
 
 def open_source(given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     """The arguments of a model with a sample of its rows in place of all, and their source, if they are on disk."""
+    given = given | {name: as_frame(x).to_native() for name, x in given.items() if isinstance(x, dict)}
     if isinstance(given["X"], DataLoader):
         if others := [name for name, value in given.items() if name != "X" and np.ndim(value) > 0]:
             raise ValueError(f"A DataLoader in `X` gives all that a row has, so leave out `{others[0]}`.")
         source: Any = _Loader(given["X"])
     elif isinstance(given["X"], np.memmap) and len(given["X"]) > WINDOW and np.ndim(given["y"]) > 0:
-        source = _Arrays({name: as_array(value) for name, value in given.items() if np.ndim(value) > 0})
+        source = _Arrays({name: value for name, value in given.items() if np.ndim(value) > 0})
     else:
         return given, None
     with seeded(0):
         sample, whole = _sample(source.blocks())
-    return given | sample, None if whole else source
+    return given | source.as_given(sample), None if whole else source
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +141,7 @@ class Stream:
 
     def tables(self) -> Iterator[Table]:
         """One pass over all rows."""
-        return map(self.read, self.source.blocks())
+        return map(self.read, map(self.source.as_given, self.source.blocks()))
 
     def checked(self) -> "Stream":
         """After a pass that refuses any bad row, and counts the others."""
@@ -153,7 +163,8 @@ class Feed:
     """A `batch` whose tensors take each minibatch in turn, so that one tape serves them all."""
 
     def __init__(self, stream: Stream, size: int, team: Team, device: torch.device) -> None:
-        self.stream, self.size, self.team, self.device = stream, size, team, device
+        self.size, self.device = size, device
+        self.windows = map(stream.read, map(stream.source.as_given, stream.source.windows(team)))
         self.waiting: list[Table] = []
         self.first = [self._next() for _ in range(10)]
         self.batch = self.first[0][torch.arange(size)]
@@ -162,9 +173,9 @@ class Feed:
     def _next(self) -> Table:
         while not self.waiting:
             with on(CPU):
-                parts = [self.stream.read(self.stream.source.window(self.team))]
+                parts = [next(self.windows)]
                 while sum(map(len, parts)) < self.size:
-                    parts.append(self.stream.read(self.stream.source.window(self.team)))
+                    parts.append(next(self.windows))
                 table = Table.joined(parts)
                 table = table[torch.randperm(len(table))].to(self.device)
             self.waiting = [table[end - self.size : end] for end in range(self.size, len(table) + 1, self.size)]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from ..likelihoods.gaussian import LogGaussian
 from ..processes.function import LatentFunction
 from ..processes.sites import distribution_at
 from .classes import Labels
+from .columns import require_aligned
 from .model import modelled
 from .posterior import Posterior
 from .prediction import Prediction
@@ -55,12 +57,17 @@ class TablePosterior(Posterior):
     def _one_f(self, likelihood: Likelihood, site: str) -> LatentFunction:
         return likelihood.f.flat.sources[0][1]  # any other is the noise's
 
-    def _in_units(self, component: Any, count: int, task: Tensor) -> Prediction:
+    def _in_units(self, component: Any, count: int, task: Tensor, index: Any = None) -> Prediction:
         def logged(draw: int, use: Callable[[Likelihood], Any]) -> Any:
             return component(draw, lambda on_logs: use(LogGaussian(on_logs)))
 
         schema = self.model.schema
-        labels = Labels(partial(schema.outputs, task=task), task, schema.classes, self.tasks)
+
+        def read(y: Any) -> Tensor:
+            require_aligned(X=None if index is None else pd.Series(0, index), y=y)
+            return schema.outputs(y, task)
+
+        labels = Labels(read, task, schema.classes, self.tasks, index)
         return Prediction(logged if self.model.transform else component, count, tuple(task.shape), labels)
 
     def predict(  # type: ignore[override]
@@ -80,9 +87,10 @@ class TablePosterior(Posterior):
         """
         rows, shape = self.model.schema.new_rows(X, task, known_noise=known_noise, exposure=exposure, trials=trials)
         component = partial(self._component, "y", (rows,), {}, None if given is None else self._readings(given))
-        return self._in_units(component, self._count, rows.task.view(shape))
+        index = next((x.index for x in (X, task) if isinstance(x, pd.Series | pd.DataFrame)), None)
+        return self._in_units(component, self._count, rows.task.view(shape), index)
 
-    def _readings(self, given: Any) -> tuple[Any] | None:
+    def _readings(self, given: Any) -> Any:
         if not self.model.gaussian:
             raise ValueError(
                 '`given` needs likelihood="gaussian". For any other, refit with fit(model, init=posterior).'
@@ -92,7 +100,7 @@ class TablePosterior(Posterior):
         X, y, task, known_noise = (*given, None, None)[:4]
         try:
             rows = self.model.schema.new_rows(X, task, y, known_noise=known_noise)[0]
-            return (modelled(rows, [], self.model.transform),) if len(rows) else None
+            return ((modelled(rows, [], self.model.transform),), {}) if len(rows) else None
         except ValueError as error:
             raise ValueError(f"In `given`: {error}") from None
 

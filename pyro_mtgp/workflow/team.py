@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..algebra.shards import num_processes, summed, talking
 
-PATIENCE = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=10)
 """With a process that is alive but silent. One that dies is noticed at once."""
 
 
@@ -27,7 +27,7 @@ class Team:
         if num_processes() == 1 < int(os.environ.get("WORLD_SIZE", 1)) and distributed.is_torchelastic_launched():
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
             with talking():
-                distributed.init_process_group(backend, timeout=PATIENCE)
+                distributed.init_process_group(backend, timeout=TIMEOUT)
         return cls() if num_processes() == 1 else cls(distributed.get_rank(), num_processes())
 
     def device(self, asked: Any) -> Any:

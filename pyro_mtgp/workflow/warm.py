@@ -66,7 +66,7 @@ def continued(model: MultitaskGP, init: Posterior) -> tuple[MultitaskGP, Earlier
         raise ValueError("`init` has another `transform`, or none of this model's tasks. Match them, or leave it out.")
     if model.chooses_kernel:
         if before.form is None:
-            raise ValueError("`init` has a kernel of your own, and `model` has none. Pass it the same `kernel`.")
+            raise ValueError("`init` was given its kernel, and `model` has none. Pass it the same `kernel`.")
         model = with_form(model, before.form)
 
     def places(name: str) -> list[int] | None:
