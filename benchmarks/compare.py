@@ -1,11 +1,12 @@
 """Times us beside the peers, and prints Markdown tables: python benchmarks/compare.py [PART | JOB ...]
 
-The parts are step, predict, draws, fit and sample, and a job is such as svgp:step. The libraries take turns on each
+The parts are step, predict, draws, single, fit and sample, and a job is such as svgp:step. The libraries take turns on each
 job for several rounds, since a shared machine's speed drifts. fit and sample read their data from the folder $DATA.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,17 @@ def run(library, *arguments):
     return list(map(json.loads, done.stdout.splitlines()))
 
 
+def in_single(job):
+    """Each peer's milliseconds with all its work in float32, unless its fit fails within those few seconds."""
+    cells = []
+    for peer in (peer for peer in list(COMMANDS)[1:] if supports(peer, job)):
+        done = subprocess.run([*COMMANDS[peer], job], capture_output=True, text=True, env=os.environ | {"SINGLE": "1"})
+        times = [json.loads(line)["ms"] for line in done.stdout.splitlines()]
+        cells.append(f"{peer} {'fails' if done.returncode else f'{min(times):.3g}'}")
+        print(done.stderr[-300:] * bool(done.returncode), end="", file=sys.stderr)
+    print(f"`{job}` in float32: {', '.join(cells)}")
+
+
 def table(jobs, rounds):
     """A peer with several settings counts at its best one."""
     each = [
@@ -71,13 +83,15 @@ def fit():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*JOBS, "fit", "sample"])
+    parser.add_argument("parts", nargs="*", default=[*JOBS, "single", "fit", "sample"])
     parser.add_argument("--rounds", type=int, default=3)
     parts, rounds = vars(parser.parse_args()).values()
     if jobs := [
         job for part in parts for job in [f"{name}:{part}" for name in JOBS.get(part, ())] or [part] if ":" in job
     ]:
         table(jobs, rounds)
+    for name in ("svgp", "svgp-big", "lmc", "svgp-million", "lmc-200") if "single" in parts else ():
+        in_single(f"{name}:step")
     if "fit" in parts:
         fit()
     if "sample" in parts:

@@ -136,7 +136,7 @@ class Matern52(Stationary):
         s = (5 * r2).sqrt_()
         decay = _exp2(-_LOG2_E * s)
         head = torch.addcmul(decay, s, decay)
-        return torch.addcmul(head, r2, decay, value=5 / 3), 5 / 3 * head
+        return torch.addcmul(head, r2, decay, value=5 / 3), head.mul_(5 / 3)
 
 
 class Periodic(SquaredExponential):

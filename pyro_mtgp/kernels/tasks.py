@@ -67,6 +67,10 @@ class Term:
             return self.W.square().sum(1)
         return self.W.square().sum(1) + self.own.square() if self.rank else self.own.square()
 
+    def between(self, task: Tensor, task2: Tensor) -> Tensor:
+        """B at each pair of them, (N, N2), or (1, 1) for a single task. Whole rows are the quickest to gather."""
+        return self.B if len(self.B) == 1 else self.B.index_select(1, task2).index_select(0, task)
+
     def mix(self, latent: Tensor, power: int = 1) -> Tensor:
         """loadings**power @ latent, from (..., J, n) to (..., T, n), skipping the zeros."""
         if self.own is None:

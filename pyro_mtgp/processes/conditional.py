@@ -212,7 +212,7 @@ class Conditional:
 
         left = side(X, task)
         (task, features, root), (task2, features2, root2) = left, side(*others) if others else left
-        explained = [t.B[task][:, task2] * (A @ A2.T) for t, A, A2 in zip(terms, features, features2, strict=True)]
+        explained = [t.between(task, task2) * (A @ A2.T) for t, A, A2 in zip(terms, features, features2, strict=True)]
         return (self.prior.covariance(X, task, *others) - total(explained)).addmm(root, root2.T)
 
     def across(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:

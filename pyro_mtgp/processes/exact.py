@@ -82,8 +82,8 @@ class ExactPosterior:
         return lambda X, task: pick(total([w @ k.covariance(X, self.solver.inputs).T for k, w in weights]), task)
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
-        shift, order = self._interpolant(self.alpha), task.argsort(stable=True)
-        parts = blocks(lambda *rows: (shift(*rows), self.solver.explained(*rows)), X[order], task[order], 512)
+        order = task.argsort(stable=True)
+        parts = blocks(lambda *rows: self.solver.at(*rows, self.alpha), X[order], task[order], 512)
         mean, explained = (part[order.argsort()] for part in parts)
         return self.prior.mean(X, task) + mean, self.prior.variance(X, task) - explained
 

@@ -62,9 +62,7 @@ class Prior:
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
         """Between these rows and the X and task in `others`, or these again."""
         X2, task2 = others or (X, task)
-        return total(
-            [t.B.index_select(0, task).index_select(1, task2) * t.kernel.covariance(X, X2) for t in self.terms]
-        )
+        return total([t.between(task, task2) * t.kernel.covariance(X, X2) for t in self.terms])
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         return X.new_zeros(len(X)) + self.mean(X, task), self.variance(X, task)

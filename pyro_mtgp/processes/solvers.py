@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..algebra.dense import Panel, dense_explained, dense_log_density, dense_solve, dense_whitener
+from ..algebra.grouped import grouped_dot
 from ..algebra.kronecker import Kronecker, kronecker_log_density
 from ..algebra.linalg import lower_product
 from ..kernels.hyper import flatten
@@ -36,8 +37,8 @@ class Solver:
         """(K + noise)⁻¹ applied to (..., C)."""
         raise NotImplementedError
 
-    def explained(self, X: Tensor, task: Tensor) -> Tensor:
-        """How much the data take from the prior variance at each new row."""
+    def at(self, X: Tensor, task: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+        """K(new, cells) alpha, and how much the data take from the prior variance, at each new row."""
         raise NotImplementedError
 
     def precision(self) -> Tensor:
@@ -80,15 +81,14 @@ class DenseSolver(Solver):
     def solve(self, values: Tensor) -> Tensor:
         return torch.cat([dense_solve(W, values[..., part]) for part, W in self._whiteners], -1)
 
-    def explained(self, X: Tensor, task: Tensor) -> Tensor:
-        explained = X.new_zeros(len(X))
+    def at(self, X: Tensor, task: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+        found = X.new_zeros(2, len(X))
         for part, W in self._whiteners:
             seen = self.inputs[self.cells.input[part]], self.cells.task[part]
             rows = torch.arange(len(X)).to(task) if len(self.parts) == 1 else (task == seen[1][0]).nonzero()[:, 0]
-            explained = explained.index_add(
-                0, rows, dense_explained(W, self.prior.covariance(X[rows], task[rows], *seen))
-            )
-        return explained
+            cross = self.prior.covariance(X[rows], task[rows], *seen)
+            found = found.index_add(1, rows, torch.stack([cross @ alpha[part], dense_explained(W, cross)]))
+        return found[0], found[1]
 
     def explained_between(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
         """What one part takes from the prior covariance of these rows with `others`, or with themselves."""
@@ -152,9 +152,10 @@ class KroneckerSolver(Solver):
         factors, scale = self._factorised
         return (factors.solve(self.cells.on_grid(values) / scale) / scale)[..., self.cells.task, self.cells.input]
 
-    def explained(self, X: Tensor, task: Tensor) -> Tensor:
+    def at(self, X: Tensor, task: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
         (factors, scale), (term,) = self._factorised, self.prior.terms
-        return factors.quadratic(term.B / scale.T, term.kernel.covariance(X, self.inputs), task)
+        K, weights = term.kernel.covariance(X, self.inputs), term.B @ self.cells.on_grid(alpha)
+        return grouped_dot(K, weights, task), factors.quadratic(term.B / scale.T, K, task)
 
     def precision(self) -> Tensor:
         factors, scale = self._factorised
