@@ -1,7 +1,7 @@
 """Times us beside the peers, and prints Markdown tables: python benchmarks/compare.py [PART | JOB ...]
 
-The parts are step, predict, draws, single, fit and sample, and a job is such as svgp:step. The libraries take turns on each
-job for several rounds, since a shared machine's speed drifts. fit and sample read their data from the folder $DATA.
+The parts are step, predict, draws, single, fit and sample, and a job is such as svgp:step. The libraries take
+turns on each job for several rounds, since a shared machine drifts. fit and sample read their data from $DATA.
 """
 
 import argparse
