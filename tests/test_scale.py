@@ -207,3 +207,11 @@ def test_a_checkpoint_of_other_inputs_is_refused_and_a_loader_starts_afresh(tmp_
         fit(mt.MultitaskGP(x[::-1], y > 1, **options), checkpoint=tmp_path / "fit")
     model = mt.MultitaskGP(loader(), **OPTIONS)
     assert fit(model).history == fit(model).history
+
+
+def test_a_default_fit_in_large_minibatches_nears_the_truth():
+    X = np.random.default_rng(1).normal(size=(6000, 5))
+    labels = 2 * np.sin(X[:, 0]) + X[:, 1] + np.random.default_rng(2).normal(size=6000) > 0
+    posterior = mt.fit(mt.MultitaskGP(X, labels, likelihood="bernoulli", inducing=80), max_steps=200, progress=False)
+    truth = torch.special.ndtr(torch.tensor(2 * np.sin(X[:, 0]) + X[:, 1]))
+    assert (posterior.predict(X).mean - truth).abs().mean() < 0.04

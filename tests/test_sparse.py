@@ -1,5 +1,7 @@
 """The ELBO and the conditional, against dense algebra."""
 
+from unittest.mock import patch
+
 import dense
 import numpy as np
 import precision
@@ -13,6 +15,7 @@ from pyro import infer
 from scipy import linalg, stats
 
 import pyro_mtgp as mt
+from pyro_mtgp.processes.conditional import Conditional
 
 NOISE = np.array([0.1, 0.3, 0.2])
 every_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
@@ -204,3 +207,14 @@ def test_single_precision_is_used_only_where_its_error_is_slight(columns, noise,
     (share,) = precision.shares(model, guide, stages=[8])
     assert share < 0.01 and (share > 0) == single
     assert precision.worst_share(model, guide, [torch.arange(20_000), torch.arange(20_000) // 2]) == 0  # all rows
+
+
+def test_a_large_minibatch_is_reported_in_full_precision():
+    model, guide = precision.problem(8, mt.Matern52, 0.2, 1, inducing=210)
+    svi, batch = infer.SVI(model, guide, mt.NaturalGradient(), infer.Trace_ELBO()), torch.arange(1000)
+    for _ in range(3):
+        svi.step(batch)
+    with patch.object(Conditional, "_single_will_do", return_value=False):
+        exact = infer.Trace_ELBO().differentiable_loss(model, guide, batch).item()
+    close(svi.evaluate_loss(batch), exact, 1e-11)
+    assert 0 < abs(svi.step(batch) / exact - 1) < 1e-5

@@ -137,7 +137,7 @@ def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor, frame: Frame |
     With G = 1, that one serves every group. The values and their adjoint take one large product each.
     With a `frame`, AWᵀ takes the place of A, for one product more.
     """
-    if torch.is_grad_enabled() or len(P) > 1 or not A.is_cpu:
+    if torch.is_grad_enabled() or frame or len(P) > 1 or not A.is_cpu:
         return _Moments.apply(A, weights, P, frame, group)
     # With no adjoint to serve, P's lower triangle in strips is enough.
     n, quadratic = P.shape[-1], A.new_zeros(len(A))

@@ -80,6 +80,18 @@ def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     return result
 
 
+def triangular_product(L: Tensor, R: Tensor) -> Tensor:
+    """LR where both are lower triangular, with no gradient."""
+    n, h = L.shape[-1], L.shape[-1] // 16 * 8
+    if n < _SPLIT or not L.is_cpu:
+        return L @ R
+    result = L.new_zeros(L.shape)
+    result[..., :h, :h] = triangular_product(L[..., :h, :h], R[..., :h, :h])
+    result[..., h:, h:] = triangular_product(L[..., h:, h:], R[..., h:, h:])
+    result[..., h:, :h] = L[..., h:, :] @ R[..., :h]
+    return result
+
+
 def whitened(K: Tensor, W: Tensor) -> Tensor:
     """KWᵀ for lower-triangular W."""
     return product(K, W.T) if _suits_onednn(K, W) else lower_product(W, K.T).T

@@ -194,7 +194,7 @@ class Conditional:
 
     def _single_will_do(self, rows: int) -> bool:
         """Whether this is a large step on a minibatch, whose noise is far above the rounding of float32."""
-        if not (self.turns and self.v.requires_grad and rows * len(self.prior.Z) ** 2 > 4e6 and has_float32(self.v)):
+        if not (self.turns and torch.is_grad_enabled() and rows * len(self.prior.Z) ** 2 > 4e6 and has_float32(self.v)):
             return False
         population = rows_sampled_from()
         return population > 0 and rounding_is_slight(self.whiteners, self.q.L, population)  # type: ignore[union-attr]

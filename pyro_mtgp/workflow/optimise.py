@@ -139,6 +139,8 @@ def stochastic(loss: Loss, steps: int, report: Report, checkpoint: Checkpoint, w
         elif gain < -0.1:  # the steps were too long for this model
             assign(loss.params, best_params)
             value = best
+            optimiser.set_state({})  # what it remembers is of steps that were undone
+            step = loss.stepper(optimiser)
         halvings += gain < 2e-4
         loss.history.append((done, value))
         checkpoint.save(state)
