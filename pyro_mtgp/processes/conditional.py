@@ -157,7 +157,7 @@ class Conditional:
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, (..., N), and variance, (N,), of f at each row."""
         block, width = self._given_v() if self.q is None else self._given_q(len(X), X.requires_grad)
-        mean, change = self._in_blocks(block, X, task, len(self.prior.Z) * len(self.whiteners) + width)
+        mean, change = self._in_blocks(block, X, task, width)
         return self.prior.shifted(mean, X, task), self.prior.variance(X, task) + change
 
     def _given_v(self) -> tuple[Block, int]:
@@ -169,7 +169,7 @@ class Conditional:
             explained = [t.task_variance[task] * row_dot(A, A) for t, A in zip(terms, features, strict=True)]
             return pick(total([w @ A.T for w, A in zip(weights, features, strict=True)]), task), -total(explained)
 
-        return block, math.prod(weights[0].shape[:-1])
+        return block, len(terms) * len(self.prior.Z) + math.prod(weights[0].shape[:-1])
 
     def _given_q(self, rows: int, sloped: bool) -> tuple[Block, int]:
         """Where X is `sloped`, a loss may hold f's gradient in X, and float32 has no second derivatives."""
@@ -190,7 +190,7 @@ class Conditional:
             means, variances = zip(*(e.moments(features, weights, task) for e, weights in parts), strict=True)
             return total(means), total(variances)
 
-        return block, 0
+        return block, len(terms) * len(self.prior.Z) // (4 if single else 1)  # float32 gains from larger blocks
 
     def _single_will_do(self, rows: int) -> bool:
         """Whether this is a large step on a minibatch, whose noise is far above the rounding of float32."""
