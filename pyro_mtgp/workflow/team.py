@@ -1,5 +1,6 @@
 """The processes that share one fit."""
 
+import atexit
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ class Team:
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
             with talking():
                 distributed.init_process_group(backend, timeout=TIMEOUT)
+            # Otherwise gloo's threads can outlive the interpreter, and abort a run that has finished.
+            atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
         return cls() if num_processes() == 1 else cls(distributed.get_rank(), num_processes())
 
     def device(self, asked: Any) -> Any:
