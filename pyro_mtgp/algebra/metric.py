@@ -24,11 +24,11 @@ class Metric:
     stretch: Array  # (k,)
 
     @classmethod
-    def diagonal(cls, scale: Array) -> "Metric":
+    def diagonal(cls, scale: Array) -> Metric:
         return cls(scale, np.zeros((len(scale), 0)), np.zeros(0))
 
     @classmethod
-    def estimate(cls, positions: Array, gradients: Array) -> "Metric":
+    def estimate(cls, positions: Array, gradients: Array) -> Metric:
         """From n points, each (n, d)."""
         x, g = positions - positions.mean(0), gradients - gradients.mean(0)
         scale = np.sqrt((x.std(0) + 1e-100) / (g.std(0) + 1e-100))

@@ -128,7 +128,7 @@ def _never_waits(function: Replay, inputs: list[Tensor]) -> bool:
         try:
             torch.cuda.set_sync_debug_mode("error")
             function(*inputs)
-        except (RuntimeError, Missed):
+        except RuntimeError, Missed:
             return False
         finally:
             torch.cuda.set_sync_debug_mode(before)

@@ -98,9 +98,9 @@ class Taped:
         outputs = self.function(*inputs)
         if replayed is None:
             self.trial, self.tapes = None, self.tapes + [tape] * (recorded_on is None)
-        elif _finite(outputs) and not (recorded_on and all(map(torch.equal, inputs, recorded_on))):
+        elif _finite(outputs) and not (recorded_on and all(map(torch.equal, inputs, recorded_on, strict=True))):
             self.trial, self.tapes = None, [tape, *self.tapes]
-            if not all(map(_agree, replayed, outputs)):  # it reads something that no tape sees
+            if not all(map(_agree, replayed, outputs, strict=True)):  # it reads something that no tape sees
                 self._give_up()
                 if recorded_on is None:
                     warnings.warn(_STALE, stacklevel=2)

@@ -24,7 +24,7 @@ class Labelled:
     sign: Tensor  # (N,): the labels as -1 and 1
 
     @classmethod
-    def at(cls, f: Latent, labels: Tensor) -> "Labelled":
+    def at(cls, f: Latent, labels: Tensor) -> Labelled:
         """From one sparse GP's latent values given u = 0."""
         ((weight, function, X, task),) = f.sources
         conditional = function.single()

@@ -27,7 +27,7 @@ class _Regression:
     spread: Tensor  # (N,): σ
 
     @classmethod
-    def on(cls, rows: Labelled) -> "_Regression":
+    def on(cls, rows: Labelled) -> _Regression:
         gram = rows.gram(torch.ones_like(rows.sign))
         leverage = rows.moments(rows.given(gram, torch.zeros_like(rows.sign)))[1]
         return cls(rows, gram, leverage, (1 - leverage).rsqrt())

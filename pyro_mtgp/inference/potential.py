@@ -56,7 +56,7 @@ class ModelPotential:
     def __call__(self, position: Array) -> tuple[float, Array]:
         try:
             value, gradient = self.taped(torch.as_tensor(position, device=self._like.device))
-        except (torch.linalg.LinAlgError, NotFinite):
+        except torch.linalg.LinAlgError, NotFinite:
             return math.inf, np.zeros_like(position)
         return value.item(), gradient.numpy(force=True)
 

@@ -28,7 +28,7 @@ class Kernel(Parameterised):
     per_column: tuple[str, ...] = ()
     """The hyperparameters that may have a value for each column."""
 
-    def __init__(self, columns: Any = None, parts: Sequence["Kernel"] = (), **hypers: Hyper) -> None:
+    def __init__(self, columns: Any = None, parts: Sequence[Kernel] = (), **hypers: Hyper) -> None:
         super().__init__(parts, **hypers)
         self.columns: list[int] | None = None
         if columns is not None:
@@ -77,10 +77,10 @@ class Kernel(Parameterised):
         kernel = self.bind({path: value.to(a.device) for path, value in self.tensors().items()})
         return kernel.covariance(a, a if X2 is None else as_inputs(X2, "X2", a.shape[-1], a))
 
-    def __add__(self, other: "Kernel") -> "Kernel":
+    def __add__(self, other: Kernel) -> Kernel:
         return self._joined(Sum, other)
 
-    def __mul__(self, other: "Kernel") -> "Kernel":
+    def __mul__(self, other: Kernel) -> Kernel:
         return self._joined(Product, other)
 
     def _joined(self, combination: Any, other: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import pandas as pd
 import torch
@@ -12,8 +12,6 @@ from torch.distributions import Distribution, constraints
 
 from ..checks import as_tensor, holds, is_single, require_finite
 from ..devices import CPU, moved, on
-
-R = TypeVar("R", bound="Parameterised")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +32,9 @@ class Hyper:
     """Whether `value` came in single precision."""
     labels: tuple[Any, ...] | None = None
     """Of its first dimension, if it came as a dict or from pandas."""
-    _copies: dict[torch.device, "Hyper"] = field(default_factory=dict, init=False, repr=False)
+    _copies: dict[torch.device, Hyper] = field(default_factory=dict, init=False, repr=False)
 
-    def to(self, device: torch.device) -> "Hyper":
+    def to(self, device: torch.device) -> Hyper:
         if self.value.device == device:
             return self
         if device not in self._copies or self.value.requires_grad:
@@ -152,7 +150,7 @@ class Parameterised:
         for i, part in enumerate(self.parts):
             yield (f"{prefix}{i}." if len(self.parts) > 1 else prefix), part
 
-    def walk(self, prefix: str = "") -> Iterator[tuple[str, "Parameterised", str]]:
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, Parameterised, str]]:
         """The path, owner and name of every hyperparameter in the tree."""
         for path, part in self._prefixed_parts(prefix):
             yield from part.walk(path)
@@ -180,7 +178,7 @@ class Parameterised:
         return self.replaced([part.sized(width) for part in self.parts])
 
 
-def flatten(recipes: Sequence[R]) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], list[R]]]:
+def flatten[R: Parameterised](recipes: Sequence[R]) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], list[R]]]:
     """The tensors of some bound recipes, and a function that binds them to others in the same order."""
     each = [recipe.tensors() for recipe in recipes]
 

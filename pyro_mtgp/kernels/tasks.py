@@ -96,7 +96,7 @@ class MultitaskKernel(Parameterised):
     def terms(self) -> list[Term]:
         raise NotImplementedError
 
-    def __add__(self, other: Any) -> "MultitaskKernel":
+    def __add__(self, other: Any) -> MultitaskKernel:
         if isinstance(as_kernel(other), Kernel):
             raise TypeError(
                 "Adding an input kernel to a multitask kernel is ambiguous. Wrap it: Independent(kernel, num_tasks) "
@@ -104,7 +104,7 @@ class MultitaskKernel(Parameterised):
             )
         return MultitaskSum([self, other]) if isinstance(other, MultitaskKernel) else NotImplemented
 
-    def __mul__(self, other: Any) -> "MultitaskKernel":
+    def __mul__(self, other: Any) -> MultitaskKernel:
         if isinstance(other, MultitaskKernel):
             raise TypeError("Multitask kernels do not multiply one another. Multiply by an input kernel instead.")
         other = as_kernel(other)

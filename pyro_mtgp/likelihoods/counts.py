@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 from torch.nn.functional import logsigmoid
+lazy from scipy.special import betainc
 
 from ..algebra.links import expected_log_sigmoid, expected_sigmoid
 from ..algebra.quadrature import average, knee_rule, log_expectation
@@ -20,7 +21,6 @@ _LOG_MOST = 36.0
 
 
 def _incomplete_beta(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    from scipy.special import betainc  # torch has none, and SciPy is slow to import
 
     return torch.from_numpy(betainc(*(value.detach().cpu().numpy() for value in (a, b, x)))).to(x)
 

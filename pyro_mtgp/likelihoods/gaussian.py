@@ -54,7 +54,7 @@ class Gaussian(Likelihood):
     def cdf(self, y: Tensor) -> Tensor:
         return torch.special.ndtr((y - self.mean) / self.variance.sqrt())
 
-    def updated(self, seen: "Gaussian", y: Any) -> "Gaussian":
+    def updated(self, seen: Gaussian, y: Any) -> Gaussian:
         """This, once `seen`, at other rows of the same GP, is observed to be `y`."""
         if any(len(own.f.sources) > 1 or own.f.sources[0][0] is not None for own in (self, seen)):
             raise ValueError("`given` needs the values of one GP, and this site scales or adds them. Refit instead.")
@@ -80,7 +80,7 @@ class LogGaussian(Likelihood):
         self.on_logs = on_logs
         super().__init__(on_logs.f, on_logs.batch_shape)
 
-    def pointwise(self) -> "LogGaussian":
+    def pointwise(self) -> LogGaussian:
         return LogGaussian(self.on_logs.pointwise())
 
     def _remedy(self) -> str:

@@ -21,13 +21,13 @@ class Cells:
     of_row: Tensor  # (N,): the cell of each row
 
     @classmethod
-    def find(cls, X: Tensor, task: Tensor, num_tasks: int) -> "Cells":
+    def find(cls, X: Tensor, task: Tensor, num_tasks: int) -> Cells:
         first, input_of_row = distinct_rows(X)
         cells, of_row = (task * len(first) + input_of_row).unique(return_inverse=True)
         return cls(num_tasks, first, cells // len(first), cells % len(first), of_row)
 
     @classmethod
-    def apart(cls, task: Tensor, num_tasks: int) -> "Cells":
+    def apart(cls, task: Tensor, num_tasks: int) -> Cells:
         """Every row as a cell of its own."""
         ordered, order = task.sort(stable=True)
         return cls(num_tasks, torch.arange(len(task)).to(task), ordered, order, order.argsort())

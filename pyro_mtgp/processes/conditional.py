@@ -40,11 +40,11 @@ class Excess:
     loadings: Tensor | None = None
     frame: Frame | None = None
 
-    def unwhitened(self, whiteners: list[Tensor]) -> "Excess":
+    def unwhitened(self, whiteners: list[Tensor]) -> Excess:
         """The same, for features k(X, Z) in place of A."""
         return replace(self, matrix=congruence(block_diagonal([whiteners[q] for q in self.terms]), self.matrix))
 
-    def single(self, weights: Tensor, whiteners: list[Tensor], turns: Sequence[Tensor]) -> tuple["Excess", Tensor]:
+    def single(self, weights: Tensor, whiteners: list[Tensor], turns: Sequence[Tensor]) -> tuple[Excess, Tensor]:
         """The same and its `weights`, for features k(X, Z) in float32."""
         own = [[each[q] for q in self.terms] for each in (whiteners, turns)]
         weights, matrix, frame = in_single(weights, self.matrix, *own)
@@ -127,7 +127,7 @@ class Conditional:
     turns: Sequence[Tensor] = ()
 
     @classmethod
-    def of(cls, prior: Prior, jitter: float, v: Tensor, q: Belief | None = None) -> "Conditional":
+    def of(cls, prior: Prior, jitter: float, v: Tensor, q: Belief | None = None) -> Conditional:
         whiteners, turns = factorise(prior, jitter)
         return cls(prior, whiteners, v, q, turns=turns)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class GP(JointProcess):
         solver, residual, scatter = self._solver(prior, rows, y - prior.mean(rows.X, rows.task))
         return require_room(solver).log_density(residual) + scatter
 
-    def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> "ExactFunction":
+    def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> ExactFunction:
         prior, rows = prior.detached(), Rows(rows.X.detach(), rows.task, rows.noise.detach().clone(), rows.noise_by_row)
         with torch.no_grad():
             residual = y - prior.mean(rows.X, rows.task)
@@ -83,7 +83,7 @@ class ExactPosterior:
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         order = task.argsort(stable=True)
-        parts = blocks(lambda *rows: self.solver.at(*rows, self.alpha), X[order], task[order], 512)
+        parts = blocks(partial(self.solver.at, alpha=self.alpha), X[order], task[order], 512)
         mean, explained = (part[order.argsort()] for part in parts)
         return self.prior.mean(X, task) + mean, self.prior.variance(X, task) - explained
 
@@ -98,7 +98,7 @@ class ExactPosterior:
 
         rows = max(1, 2**23 // (cells.num_tasks * (len(inputs) + len(X2))))
         return self.prior.covariance(X, task, *others) - torch.cat(
-            list(map(explained, X.split(rows), task.split(rows)))
+            list(map(explained, X.split(rows), task.split(rows), strict=True))
         )
 
     def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:

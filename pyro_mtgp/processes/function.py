@@ -50,7 +50,7 @@ class LatentFunction:
     """The shape that particles take, left of the rows."""
     dtype: torch.dtype = torch.float64
     """The dtype that log densities should have."""
-    sampled: "LatentFunction | None" = None
+    sampled: LatentFunction | None = None
     """f at the sampled u, where this one integrates over q(u)."""
 
     @property

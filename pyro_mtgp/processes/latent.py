@@ -32,7 +32,7 @@ class Latent:
 
     mean: Tensor
     variance: Tensor
-    sources: list[tuple[Tensor | None, "LatentFunction", Tensor, Tensor]]
+    sources: list[tuple[Tensor | None, LatentFunction, Tensor, Tensor]]
     """The weight, f, X and task of each summand."""
     task: Tensor
     num_tasks: int
@@ -74,7 +74,7 @@ class Latent:
     def sample_rows(self, shape: torch.Size) -> Tensor:
         """Draws of `shape` whose rows are independent given the sampled u, as the rows of a plate are."""
 
-        def draw(f: "LatentFunction", X: Tensor, task: Tensor) -> Tensor:
+        def draw(f: LatentFunction, X: Tensor, task: Tensor) -> Tensor:
             mean, variance = (f.sampled or f).marginals(X, task)
             return mean + variance.sqrt() * mean.new_empty(shape).normal_()
 
@@ -82,21 +82,21 @@ class Latent:
             return self.mean + self.stddev * self.mean.new_empty(shape).normal_()
         return self.mean + self.deviation(draw)
 
-    def deviation(self, draw: Callable[["LatentFunction", Tensor, Tensor], Tensor]) -> Any:
+    def deviation(self, draw: Callable[[LatentFunction, Tensor, Tensor], Tensor]) -> Any:
         return sum(
             (1 if weight is None else weight) * (draw(f, X, task) - f.marginals(X, task)[0])
             for weight, f, X, task in self.sources
         )
 
-    def pointwise(self) -> "Latent":
+    def pointwise(self) -> Latent:
         """A copy that keeps only its marginals, and so none of the GP's matrices."""
         return replace(self, sources=[])
 
     @property
-    def flat(self) -> "Latent":
+    def flat(self) -> Latent:
         return self
 
-    def at(self, rows: Tensor) -> "Latent":
+    def at(self, rows: Tensor) -> Latent:
         """The values at these indices."""
 
         def part(weight: Tensor | None) -> Tensor | None:
@@ -111,7 +111,7 @@ class Latent:
         require_rows(value, "the operand", self.shape[-1], constant=True)
         return value
 
-    def __add__(self, other: Any) -> "Latent":
+    def __add__(self, other: Any) -> Latent:
         if not isinstance(other, Latent):
             mean = self.mean + self._operand(other)
             return replace(self, mean=mean, variance=self.variance.expand_as(mean))
@@ -125,7 +125,7 @@ class Latent:
             sources=self.sources + other.sources,
         )
 
-    def __mul__(self, other: Any) -> "Latent":
+    def __mul__(self, other: Any) -> Latent:
         if isinstance(other, Latent):
             raise TypeError("A product of latent values is not Gaussian. They can be scaled by numbers only.")
         c = self._operand(other)
@@ -134,13 +134,13 @@ class Latent:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> "Latent":
+    def __neg__(self) -> Latent:
         return self * -1.0
 
-    def __sub__(self, other: Any) -> "Latent":
+    def __sub__(self, other: Any) -> Latent:
         return self + -other
 
-    def __rsub__(self, other: Any) -> "Latent":
+    def __rsub__(self, other: Any) -> Latent:
         return -self + other
 
     @classmethod

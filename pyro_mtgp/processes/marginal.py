@@ -45,7 +45,7 @@ class JointProcess(Process):
         """About how many floating-point operations the density and its gradient take."""
         raise NotImplementedError
 
-    def marginal(self, X: Any, task: Any = None, *, noise: Any, by: By = None, sharded: bool = False) -> "Marginal":
+    def marginal(self, X: Any, task: Any = None, *, noise: Any, by: By = None, sharded: bool = False) -> Marginal:
         """The distribution of y at all rows, to observe outside any plate. It samples any hyperparameters.
 
         `noise` is a variance: one number, one for each task or one for each row, as in `Gaussian`. For a

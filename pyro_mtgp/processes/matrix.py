@@ -53,7 +53,7 @@ class LatentMatrix:
     def columns(self) -> list[Latent]:
         return [self.flat.at(rows) for rows in self._folded(torch.arange(len(self.flat.task))).T]
 
-    def pointwise(self) -> "LatentMatrix":
+    def pointwise(self) -> LatentMatrix:
         return replace(self, flat=self.flat.pointwise())
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -86,14 +86,14 @@ class LatentMatrix:
             )
         return value.expand(*value.shape[:-2], N, C)
 
-    def __add__(self, other: Any) -> "LatentMatrix":
+    def __add__(self, other: Any) -> LatentMatrix:
         if not isinstance(other, LatentMatrix):
             return replace(self, flat=self.flat + self._operand(other).flatten(-2))
         if other.shape[-2:] != self.shape[-2:]:
             raise ValueError(f"The operand has shape {tuple(other.shape)}, but needs {tuple(self.shape)}.")
         return LatentMatrix(self.flat + other.flat, self.row_covariance + other.row_covariance)
 
-    def __mul__(self, other: Any) -> "LatentMatrix":
+    def __mul__(self, other: Any) -> LatentMatrix:
         c = self._operand(other)
         return LatentMatrix(self.flat * c.flatten(-2), c[..., None] * self.row_covariance * c[..., None, :])
 

@@ -34,7 +34,7 @@ class _Factor:
     white: Tensor
 
     @classmethod
-    def given(cls, gram: Tensor, projection: Tensor) -> "_Factor":
+    def given(cls, gram: Tensor, projection: Tensor) -> _Factor:
         """N(0, I), times a likelihood with precision `gram` and linear term `projection`."""
         W = whitener(precision := add_diagonal(gram, 1.0), "the precision of u", _CAUSE)
         return cls(precision, projection, W, (W @ projection[..., None])[..., 0])

@@ -43,10 +43,10 @@ class Prior:
         return self.values["inducing"]
 
     @property
-    def prior(self) -> "Prior":
+    def prior(self) -> Prior:
         return self
 
-    def detached(self) -> "Prior":
+    def detached(self) -> Prior:
         return Prior(self.recipes, {path: value.detach().clone() for path, value in self.values.items()})
 
     def mean(self, X: Tensor, task: Tensor) -> Tensor | float:

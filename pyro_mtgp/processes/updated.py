@@ -27,7 +27,7 @@ class Updated:
     surprise: Tensor  # (n,): whitened
 
     @classmethod
-    def of(cls, before: Particle, X: Tensor, task: Tensor, noise: Tensor, readings: Tensor) -> "Updated":
+    def of(cls, before: Particle, X: Tensor, task: Tensor, noise: Tensor, readings: Tensor) -> Updated:
         if len(X) > MAX_READINGS:
             raise ValueError(f"`given` has {len(X):,} values, and the limit is {MAX_READINGS:,}. Refit, with `init`.")
         W = whitener(add_diagonal(before.covariance(X, task), noise), "the covariance of `given`", NOISE_TOO_SMALL)

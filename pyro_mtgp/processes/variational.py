@@ -68,7 +68,7 @@ class StandardNormal(_Cancelling, dist.Independent):
         super().__init__(normal, 1, validate_args=False)
         self.gp, self.given, self._memo = gp, given, {}
 
-    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "StandardNormal":
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> StandardNormal:
         other = StandardNormal(self.base_dist.expand(torch.Size(batch_shape) + self.event_shape), self.gp, self.given)
         other._memo = self._memo
         return other
@@ -97,7 +97,7 @@ class WhitenedNormal(_Cancelling, dist.TorchDistribution):
         self.m, self.L, self.loc, self._memo = m.view_as(m), L, m.flatten(), {}
         super().__init__(torch.Size(batch_shape), self.loc.shape, validate_args=False)
 
-    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> "WhitenedNormal":
+    def expand(self, batch_shape: tuple[int, ...], _instance: Any = None) -> WhitenedNormal:
         other = WhitenedNormal(self.m, self.L, batch_shape)
         other._memo = self._memo
         return other

@@ -48,14 +48,14 @@ class Table:
     def columns(self) -> dict[str, Tensor]:
         return {name: column for name, column in vars(self).items() if column is not None}
 
-    def to(self, device: torch.device) -> "Table":
+    def to(self, device: torch.device) -> Table:
         return Table(**{name: column.to(device) for name, column in self.columns.items()})
 
-    def __getitem__(self, rows: Tensor | slice) -> "Table":
+    def __getitem__(self, rows: Tensor | slice) -> Table:
         return Table(**{name: column[rows] for name, column in self.columns.items()})
 
     @staticmethod
-    def joined(parts: list["Table"]) -> "Table":
+    def joined(parts: list[Table]) -> Table:
         return Table(**{name: torch.cat([part.columns[name] for part in parts]) for name in parts[0].columns})
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .prediction import Prediction
 
 
-def _by_task(p: "Prediction", level: float) -> Iterator[tuple[Any, np.ndarray, dict[str, np.ndarray], list[Any]]]:
+def _by_task(p: Prediction, level: float) -> Iterator[tuple[Any, np.ndarray, dict[str, np.ndarray], list[Any]]]:
     """Each task's label, its places among the flattened predictions, what is known there, and its classes."""
     for places, part in p.by_likelihood():
         if labelled := isinstance(part.likelihood, Classes):
@@ -30,7 +30,7 @@ def _by_task(p: "Prediction", level: float) -> Iterator[tuple[Any, np.ndarray, d
             yield part.labels.tasks[task], places[rows].numpy(), own, list(classes)
 
 
-def prediction_frame(p: "Prediction", level: float) -> pd.DataFrame:
+def prediction_frame(p: Prediction, level: float) -> pd.DataFrame:
     frames, width = [], np.prod(p.shape[1:], dtype=int)
     for task, places, known, classes in _by_task(p, level):
         if classes:
@@ -42,7 +42,7 @@ def prediction_frame(p: "Prediction", level: float) -> pd.DataFrame:
     return pd.concat(frames).sort_index().infer_objects()
 
 
-def score_frame(p: "Prediction", y: Any, level: float) -> pd.DataFrame:
+def score_frame(p: Prediction, y: Any, level: float) -> pd.DataFrame:
     density, y = (x.numpy(force=True).ravel() for x in (p.log_prob(y), p.labels.read(y)))
     scores = {}
     for task, places, known, classes in _by_task(p, level):

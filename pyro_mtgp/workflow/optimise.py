@@ -50,7 +50,7 @@ def quasi_newton(
     def closure() -> float:
         nonlocal best, best_params, last
         # Each call of `step` starts by evaluating the point at which the last one ended.
-        if last is not None and all(map(torch.equal, others, last)):
+        if last is not None and all(map(torch.equal, others, last, strict=True)):
             return best
         value, last = settle(slack), None
         if value <= best:

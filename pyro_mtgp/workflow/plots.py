@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+lazy import matplotlib.pyplot as pyplot
+lazy from matplotlib.dates import ConciseDateFormatter
 
 from ..checks import require_share
 from ..likelihoods.classes import Classes
@@ -20,10 +22,6 @@ _PLAIN = {"parse_math": False, "usetex": False}
 
 
 def _subplots(rows: int = 1, columns: int = 1, **options: Any) -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        raise ImportError("Plots need matplotlib. Install it, with `pip install matplotlib`.") from None
     return pyplot.subplots(rows, columns, layout="constrained", **options)[1]
 
 
@@ -34,8 +32,6 @@ def _legend(ax: Any, lines: list[Any], labels: Sequence[Any]) -> None:
 
 
 def _short_dates(axis: Any) -> None:
-    from matplotlib.dates import ConciseDateFormatter
-
     axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
 
 

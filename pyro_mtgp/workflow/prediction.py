@@ -64,7 +64,7 @@ class Prediction:
         """At the first draw."""
         return self._parts[0]
 
-    def by_likelihood(self) -> Iterator[tuple[Tensor, "Prediction"]]:
+    def by_likelihood(self) -> Iterator[tuple[Tensor, Prediction]]:
         """The places, among the flattened rows, that have each kind of likelihood, and the prediction there."""
         task, mixed = self.labels.task.flatten(), isinstance(self.likelihood, Stitched)
 
@@ -101,7 +101,7 @@ class Prediction:
         return value.reshape(*value.shape[:lead], *self.shape, *value.shape[lead + len(self._parts[0].batch_shape) :])
 
     @cached_property
-    def latent(self) -> "Prediction":
+    def latent(self) -> Prediction:
         """Of f. Several latent values a row, as classes have, go along a last dimension."""
 
         def noiseless(likelihood: Likelihood) -> Likelihood:

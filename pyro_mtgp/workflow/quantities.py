@@ -64,7 +64,7 @@ def _spaced(count: int, most: int | None) -> slice:
     return slice(None, None, -(-count // most) if most else 1)
 
 
-def quantities(posterior: "Posterior", most: int | None = None) -> dict[str, Quantity]:
+def quantities(posterior: Posterior, most: int | None = None) -> dict[str, Quantity]:
     """With `most`, B is its diagonal alone, and the correlations and u are thinned to that many elements.
 
     Without it, the model's deterministic sites are there too.
@@ -103,12 +103,12 @@ def quantities(posterior: "Posterior", most: int | None = None) -> dict[str, Qua
     return own | found
 
 
-def _task_labels(posterior: "Posterior", process: str, count: int) -> dict[str, list[Any]]:
+def _task_labels(posterior: Posterior, process: str, count: int) -> dict[str, list[Any]]:
     labels = _labels(posterior, f"{process}.kernel.scale", torch.empty(count))
     return labels or {"task" if process == "f" else f"{process}_task": list(range(count))}
 
 
-def _labels(posterior: "Posterior", name: str, value: Tensor) -> dict[str, list[Any]]:
+def _labels(posterior: Posterior, name: str, value: Tensor) -> dict[str, list[Any]]:
     """The named dimension that a value starts with, and its labels."""
     schema, kind = getattr(posterior.model, "schema", None), name.rpartition(".")[2]
     if schema and (tasks := posterior.model.responses.tasks_of(name)) is not None:

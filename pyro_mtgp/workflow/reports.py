@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from pyro import poutine
 from torch import Tensor
+lazy import arviz
 
 from ..checks import require_count
 from ..likelihoods.base import Likelihood
@@ -32,7 +33,7 @@ MAX_ROW_DRAWS = 50_000_000
 PRIOR_DRAWS = 500
 
 
-def columns(posterior: "Posterior", skip_u: bool = False) -> dict[str, Tensor]:
+def columns(posterior: Posterior, skip_u: bool = False) -> dict[str, Tensor]:
     """Each reported number's draws, (chains, draws), by its name."""
     found = posterior.reported
     shown = {
@@ -53,13 +54,13 @@ class Summary(pd.DataFrame):
         return f"<p>{html.escape(self.attrs['method'])}</p>{pd.DataFrame(self).to_html(max_rows=60)}"
 
 
-def summary_table(posterior: "Posterior") -> pd.DataFrame:
+def summary_table(posterior: Posterior) -> pd.DataFrame:
     table = Summary(_figures(posterior))
     table.attrs["method"] = posterior.method
     return table
 
 
-def _figures(posterior: "Posterior") -> pd.DataFrame:
+def _figures(posterior: Posterior) -> pd.DataFrame:
     if not (named := columns(posterior, skip_u=True)):
         return pd.DataFrame({"estimate": []})
     draws = torch.stack(list(named.values()), -1)
@@ -97,7 +98,7 @@ def _unmasked(score: Tensor, site: dict[str, Any]) -> Tensor:
     return score[reduce(torch.logical_and, masks).expand_as(score)] if masks else score
 
 
-def _row_groups(posterior: "Posterior", prior: bool = False) -> dict[str, dict[str, Tensor]]:
+def _row_groups(posterior: Posterior, prior: bool = False) -> dict[str, dict[str, Tensor]]:
     """The groups that have a value for each row. For draws from the `prior`, only its predictive."""
     logged = getattr(posterior.model, "transform", None) == "log"
 
@@ -125,7 +126,7 @@ def _row_groups(posterior: "Posterior", prior: bool = False) -> dict[str, dict[s
     return groups
 
 
-def _from_prior(posterior: "Posterior", count: int) -> "Posterior":
+def _from_prior(posterior: Posterior, count: int) -> Posterior:
     """Draws of every latent site from its prior. What is learned or held stays at its fit."""
     held = {name: value for name, value in posterior.trained.points.items() if name in posterior.held}
     with posterior.running():
@@ -143,8 +144,7 @@ def _flat(labels: list[Any]) -> list[Any]:
     return [str(label) if isinstance(label, tuple) else label for label in labels]
 
 
-def arviz_data(posterior: "Posterior", count: int) -> Any:
-    import arviz  # only here, since it takes seconds to import
+def arviz_data(posterior: Posterior, count: int) -> Any:
 
     loaded, at_hand = posterior.loaded, posterior.has_rows and not getattr(posterior.model, "stream", None)
     with seeded(0):

@@ -49,7 +49,7 @@ class _Candidate:
         built = self.build(model)
         return float("inf") if built.joint is None else built.marginal().cost
 
-    def split(self, factor: float) -> "_Candidate":
+    def split(self, factor: float) -> _Candidate:
         """Adds a small term at `factor` times the lengthscale. Two scales can pass for roughness, so that restarts."""
         shares = {"lengthscale": factor, "W": 0.4, "diagonal": 0.16, "variance": 0.16}
         second = {name: value * shares[name] for name, value in self.starts[0].items()}

@@ -143,7 +143,7 @@ class Stream:
         """One pass over all rows."""
         return map(self.read, map(self.source.as_given, self.source.blocks()))
 
-    def checked(self) -> "Stream":
+    def checked(self) -> Stream:
         """After a pass that refuses any bad row, and counts the others."""
         with seeded(0):
             each = (torch.column_stack([table.X, table.task, table.y]) for table in self.tables() if len(table))

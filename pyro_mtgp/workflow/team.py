@@ -30,7 +30,7 @@ class Team:
             with talking():
                 distributed.init_process_group(backend, timeout=TIMEOUT)
             # Otherwise gloo's threads can outlive the interpreter, and abort a run that has finished.
-            atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+            atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
         return cls() if num_processes() == 1 else cls(distributed.get_rank(), num_processes())
 
     def device(self, asked: Any) -> Any:

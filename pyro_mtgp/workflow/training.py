@@ -176,7 +176,7 @@ def _best_start(loss: Loss, marginals: list[Marginal], steps: int, report: Repor
             params = [p for p, _ in lengthscales]
             values = [unit - math.log(shorter * 3 ** (i % 3)) for i, (_, unit) in enumerate(lengthscales)]
             values = list(loss.team.average(values))
-            if all(map(torch.allclose, params, values)):
+            if all(map(torch.allclose, params, values, strict=True)):
                 continue
             assign(params, values)
         try:

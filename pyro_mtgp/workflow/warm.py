@@ -26,7 +26,7 @@ class Earlier:
     """For a value with a row for each task: the earlier row of each, or -1. By default new rows come last."""
 
     @classmethod
-    def of(cls, init: Posterior) -> "Earlier":
+    def of(cls, init: Posterior) -> Earlier:
         return cls(init.values, init.trained.beliefs)
 
     def __call__(self, name: str, default: Tensor) -> Tensor | None:
