@@ -3,13 +3,10 @@
 import timeit
 from collections import Counter
 
-import pyro
 import torch
 import with_pyro_mtgp
 import workloads
 from torch.utils._python_dispatch import TorchDispatchMode
-
-import pyro_mtgp as mt
 
 
 class Products(TorchDispatchMode):
@@ -35,10 +32,7 @@ if __name__ == "__main__":
     rates = {dtype: 2e9 / seconds(lambda A=A: A @ A) for dtype, A in squares.items()}
     print({dtype: f"{rate / 1e9:.0f} GFLOP/s" for dtype, rate in rates.items()})
     for name in list(workloads.STEPS)[:6]:
-        pyro.clear_param_store()
-        w = workloads.synthetic(name)
-        model = (with_pyro_mtgp.stochastic if hasattr(w, "B") else with_pyro_mtgp.marginal)(w)[0]
-        svi = pyro.infer.SVI(model, mt.AutoSVGP(model, coupled=False), mt.NaturalGradient(), pyro.infer.Trace_ELBO())
+        svi, _ = with_pyro_mtgp.stock(workloads.synthetic(name))
         step = seconds(svi.step)
         with Products() as counted:
             svi.step()

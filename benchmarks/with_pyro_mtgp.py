@@ -59,6 +59,14 @@ def marginal(w):
     return lambda: pyro.sample("y", rows(), obs=y), lambda _guide: rows().condition(y)
 
 
+def stock(w):
+    """Pyro's own SVI on a workload, from a fresh store, and the map from its guide to f."""
+    pyro.clear_param_store()
+    model, posterior = stochastic(w) if hasattr(w, "B") else marginal(w)
+    guide = mt.AutoSVGP(model, coupled=False)
+    return pyro.infer.SVI(model, guide, mt.NaturalGradient(), pyro.infer.Trace_ELBO()), posterior
+
+
 @torch.no_grad()
 def predict(f, X, task, kind):
     values = f(X, task)
@@ -110,13 +118,11 @@ if __name__ == "__main__":
     if sys.argv[1] in workloads.POSTERIORS:
         sys.exit(free_form(sys.argv[1], int(sys.argv[2]), coordinates=(sys.argv[3:] or ["auto"])[0]))
     for job, kind, w in workloads.jobs():
-        pyro.clear_param_store()
-        model, posterior = stochastic(w) if hasattr(w, "B") else marginal(w)
-        svi = pyro.infer.SVI(model, mt.AutoSVGP(model, coupled=False), mt.NaturalGradient(), pyro.infer.Trace_ELBO())
+        svi, posterior = stock(w)
         if kind == "step":
             workloads.time_step("pyro_mtgp", job, svi.step)
             with pyro.validation_enabled(False):
-                workloads.time_step("pyro_mtgp in fit", job, step_of_fit(model, svi.guide, w.N))
+                workloads.time_step("pyro_mtgp in fit", job, step_of_fit(svi.model, svi.guide, w.N))
             continue
         svi.step()
         X, task = tensor(w.X_new), tensor(w.task_new)

@@ -87,18 +87,8 @@ class NaturalGradient(PyroOptim):
         means, squares, counts = map(list, zip(*(self._moments[p].values() for p in params), strict=True))
         # torch's optimiser class would import its compiler, which takes longer than a small fit.
         settings: Any = {"beta1": 0.9, "beta2": self.beta2, "eps": 1e-8, "weight_decay": 0.0, "lr": lr}
-        adam(
-            params,
-            [p.grad for p in params],
-            means,
-            squares,
-            [],
-            counts,
-            amsgrad=False,
-            maximize=False,
-            fused=True,
-            **settings,
-        )
+        grads = [p.grad for p in params]
+        adam(params, grads, means, squares, [], counts, amsgrad=False, maximize=False, fused=True, **settings)
 
     def get_state(self) -> dict[str, Any]:
         name, kept = pyro.get_param_store().param_name, self._moments | self._last

@@ -21,7 +21,7 @@ _LOG_MOST = 36.0
 
 
 def _incomplete_beta(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-
+    """By SciPy, since torch has none."""
     return torch.from_numpy(betainc(*(value.detach().cpu().numpy() for value in (a, b, x)))).to(x)
 
 

@@ -14,8 +14,8 @@ from .cells import Cells
 from .function import LatentFunction, blocks
 from .latent import Latent
 from .marginal import JointProcess, Rows
-from .prior import Prior, pick, total
-from .solvers import DenseSolver, Solver, choose_solver, require_room
+from .prior import Prior, total
+from .solvers import Solver, choose_solver, require_room
 
 
 class GP(JointProcess):
@@ -75,12 +75,6 @@ class ExactPosterior:
     def alpha(self) -> Tensor:
         return self.solver.solve(self.residual)
 
-    def _interpolant(self, alpha: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """Maps new rows to K(new, cells) applied to `alpha`, (..., C), as (..., N)."""
-        grid = self.solver.cells.on_grid(alpha)
-        weights = [(term.kernel, term.B @ grid) for term in self.prior.terms]
-        return lambda X, task: pick(total([w @ k.covariance(X, self.solver.inputs).T for k, w in weights]), task)
-
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         order = task.argsort(stable=True)
         parts = blocks(partial(self.solver.at, alpha=self.alpha), X[order], task[order], 512)
@@ -88,25 +82,14 @@ class ExactPosterior:
         return self.prior.mean(X, task) + mean, self.prior.variance(X, task) - explained
 
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
-        if isinstance(self.solver, DenseSolver) and len(self.solver.parts) == 1:
-            return self.prior.covariance(X, task, *others) - self.solver.explained_between(X, task, *others)
-        cells, inputs, (X2, task2) = self.solver.cells, self.solver.inputs, others or (X, task)
-
-        def explained(X_part: Tensor, task_part: Tensor) -> Tensor:
-            cross = self.prior.covariance(X_part, task_part, inputs[cells.input], cells.task)
-            return self._interpolant(self.solver.solve(cross))(X2, task2)
-
-        rows = max(1, 2**23 // (cells.num_tasks * (len(inputs) + len(X2))))
-        return self.prior.covariance(X, task, *others) - torch.cat(
-            list(map(explained, X.split(rows), task.split(rows), strict=True))
-        )
+        return self.prior.covariance(X, task, *others) - self.solver.explained_between(X, task, *others)
 
     def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """A draw from the prior, moved by the posterior mean of its own error (Wilson et al. 2020)."""
         prior, solver, latent = self.prior, self.solver, self.prior.draw_latent(self.solver.inputs)
         drawn = total([t.mix(values) for t, values in zip(prior.terms, latent(solver.inputs), strict=True)])
         noisy = drawn[solver.cells.task, solver.cells.input] + solver.noise.sqrt() * torch.randn_like(solver.noise)
-        shift = self._interpolant(solver.solve(self.residual - noisy))
+        shift = solver.interpolant(solver.solve(self.residual - noisy))
         return lambda X, task: prior.mean(X, task) + prior.mix(latent(X), task) + shift(X, task)
 
 

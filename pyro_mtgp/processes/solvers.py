@@ -14,7 +14,7 @@ from ..algebra.linalg import lower_product
 from ..kernels.hyper import flatten
 from .cells import Cells
 from .function import blocks
-from .prior import Prior, total
+from .prior import Prior, pick, total
 
 MAX_EXACT_BYTES = 10e9
 
@@ -25,6 +25,10 @@ class Solver:
     cells: Cells
     inputs: Tensor  # (n, D)
     noise: Tensor  # (C,)
+
+    def seen(self, part: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """The X and task of a range of cells."""
+        return self.inputs[self.cells.input[part]], self.cells.task[part]
 
     def cost(self) -> tuple[float, float]:
         """About how many operations and bytes the density and its gradient take."""
@@ -40,6 +44,23 @@ class Solver:
     def at(self, X: Tensor, task: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
         """K(new, cells) alpha, and how much the data take from the prior variance, at each new row."""
         raise NotImplementedError
+
+    def interpolant(self, alpha: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Maps new rows to K(new, cells) applied to `alpha`, (..., C), as (..., N)."""
+        grid = self.cells.on_grid(alpha)
+        weights = [(term.kernel, term.B @ grid) for term in self.prior.terms]
+        return lambda X, task: pick(total([w @ k.covariance(X, self.inputs).T for k, w in weights]), task)
+
+    def explained_between(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
+        """What the data take from the prior covariance of these rows with `others`, or with themselves."""
+        X2, task2 = others or (X, task)
+
+        def explained(X_part: Tensor, task_part: Tensor) -> Tensor:
+            cross = self.prior.covariance(X_part, task_part, *self.seen())
+            return self.interpolant(self.solve(cross))(X2, task2)
+
+        rows = max(1, 2**23 // (self.cells.num_tasks * (len(self.inputs) + len(X2))))
+        return torch.cat(list(map(explained, X.split(rows), task.split(rows), strict=True)))
 
     def precision(self) -> Tensor:
         """The diagonal of (K + noise)⁻¹, (C,)."""
@@ -67,7 +88,7 @@ class DenseSolver(Solver):
             return lambda a, b: total([_across(B, task[a], task[b]) * k.covariance(X[a], X[b]) for B, k in pairs])
 
         Bs = [term.B for term in self.prior.terms]
-        return panels, [self.inputs[self.cells.input[part]], self.cells.task[part], *Bs, *values]
+        return panels, [*self.seen(part), *Bs, *values]
 
     def log_density(self, residual: Tensor) -> Tensor:
         return total([dense_log_density(*self._panels(p), self.noise[p], residual[p]) for p in self.parts])
@@ -84,15 +105,16 @@ class DenseSolver(Solver):
     def at(self, X: Tensor, task: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
         found = X.new_zeros(2, len(X))
         for part, W in self._whiteners:
-            seen = self.inputs[self.cells.input[part]], self.cells.task[part]
+            seen = self.seen(part)
             rows = torch.arange(len(X)).to(task) if len(self.parts) == 1 else (task == seen[1][0]).nonzero()[:, 0]
             cross = self.prior.covariance(X[rows], task[rows], *seen)
             found = found.index_add(1, rows, torch.stack([cross @ alpha[part], dense_explained(W, cross)]))
         return found[0], found[1]
 
     def explained_between(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
-        """What one part takes from the prior covariance of these rows with `others`, or with themselves."""
-        ((_, W),), seen = self._whiteners, (self.inputs[self.cells.input], self.cells.task)
+        if len(self.parts) > 1:
+            return super().explained_between(X, task, *others)
+        ((_, W),), seen = self._whiteners, self.seen()
         left = lower_product(W, self.prior.covariance(*seen, X, task))
         return left.T @ (lower_product(W, self.prior.covariance(*seen, *others)) if others else left)
 

@@ -155,10 +155,8 @@ def _fit_table(model: MultitaskGP, batch_size: int | None, plan: _Plan, init: Po
             model = (choose_kernel if model.chooses_kernel else rehearsed)(model, plan.report)
         except KeyboardInterrupt as stop:  # q(u) still has to see the data
             init, interrupted = stop.args[0] if isinstance(stop, Interrupted) else None, True
-            model, plan = (
-                model.changed(restarts=False),
-                replace(plan, steps=30 if batch_size else 0, checkpoint=Checkpoint()),
-            )
+            model = model.changed(restarts=False)
+            plan = replace(plan, steps=30 if batch_size else 0, checkpoint=Checkpoint())
     if init is not None:
         model, earlier = continued(model, init)
         plan = replace(plan, earlier=earlier)

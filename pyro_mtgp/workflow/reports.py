@@ -145,7 +145,6 @@ def _flat(labels: list[Any]) -> list[Any]:
 
 
 def arviz_data(posterior: Posterior, count: int) -> Any:
-
     loaded, at_hand = posterior.loaded, posterior.has_rows and not getattr(posterior.model, "stream", None)
     with seeded(0):
         if posterior.run is None and posterior.has_rows:

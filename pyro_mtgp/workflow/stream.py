@@ -141,7 +141,14 @@ class Stream:
 
     def tables(self) -> Iterator[Table]:
         """One pass over all rows."""
-        return map(self.read, map(self.source.as_given, self.source.blocks()))
+        return map(self._table, self.source.blocks())
+
+    def windows(self, team: Team) -> Iterator[Table]:
+        """Random rows, without end."""
+        return map(self._table, self.source.windows(team))
+
+    def _table(self, columns: Columns) -> Table:
+        return self.read(self.source.as_given(columns))
 
     def checked(self) -> Stream:
         """After a pass that refuses any bad row, and counts the others."""
@@ -163,8 +170,7 @@ class Feed:
     """A `batch` whose tensors take each minibatch in turn, so that one tape serves them all."""
 
     def __init__(self, stream: Stream, size: int, team: Team, device: torch.device) -> None:
-        self.size, self.device = size, device
-        self.windows = map(stream.read, map(stream.source.as_given, stream.source.windows(team)))
+        self.windows, self.size, self.device = stream.windows(team), size, device
         self.waiting: list[Table] = []
         self.first = [self._next() for _ in range(10)]
         self.batch = self.first[0][torch.arange(size)]
