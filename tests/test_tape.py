@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from pyro_mtgp.algebra import recording
-from pyro_mtgp.algebra.replay import Missed, replay
+from pyro_mtgp.algebra.calls import Missed
+from pyro_mtgp.algebra.replay import replay
 from pyro_mtgp.algebra.tape import Taped
 
 CONSTANT = torch.linspace(1, 2, 6).double()

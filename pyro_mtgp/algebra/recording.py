@@ -27,8 +27,7 @@ class View:
     """Where a tensor's values lie. It keeps them alive, so that no other tensor takes their place."""
 
     def __init__(self, x: Tensor) -> None:
-        self.tensor, self.storage = x.detach(), x.untyped_storage()._cdata
-        self.key = (self.storage, tuple(x.shape), x.stride(), x.storage_offset(), x.dtype)
+        self.tensor, self.storage, self.offset = x.detach(), x.untyped_storage()._cdata, x.storage_offset()
 
 
 class Call(NamedTuple):
@@ -37,7 +36,6 @@ class Call(NamedTuple):
     result: Any
     reads: set[int]
     writes: set[int]
-    mutates: bool
     random: bool
 
 
@@ -83,7 +81,7 @@ class _Recorder(TorchDispatchMode):
             reads = set() if op.overloadpacket.__name__ in _SHAPE_ONLY else reads
         if made or mutated or not views_in(found):  # a view is no work, and is made again where it is used
             random, writes = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()), made.keys() | mutated
-            self.calls.append(Call(op, arguments, found, reads, writes, bool(mutated), random))
+            self.calls.append(Call(op, arguments, found, reads, writes, random))
             self.varying |= writes if random or self.varying & reads else set()
         self.room -= sum(made.values())
         return result

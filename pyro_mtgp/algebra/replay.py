@@ -1,172 +1,148 @@
 """Running a recording again, without the Python that chose its operations.
 
-Each value that Python read, to take a branch, becomes a guard. On a GPU the whole replay is one CUDA graph,
-whose guards are judged there, and read once at its end.
+Every tensor has a fixed place, so a replay is a flat list of calls on the same memory. Each value that Python read,
+to take a branch, becomes a guard. On a GPU the list is one CUDA graph, whose guards are judged there.
 """
 
-import operator
-import warnings
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, fx
-from torch.utils._pytree import tree_map
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from .recording import Call, Recording, View, fresh, views_in
+from .calls import Missed, Step, repeated
+from .graphs import captured
+from .recording import Call, Recording, View, views_in
 
-Replay = Callable[..., list[Tensor]]
-_ARITHMETIC = {"add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor"}
-
-
-class Missed(Exception):
-    """The recording does not hold for these inputs."""
+_ITEM, _EQUAL = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default
 
 
-def _reads_number(x: Tensor, recorded: Any) -> Tensor:
-    return x.reshape(()) if recorded is True else x.reshape(()) == recorded
+def _needed(calls: list[Call], outputs: list[View]) -> list[Call]:
+    """Those that an output, a guard or the world outside depends on. Even an unused draw moves the generator on."""
+    wanted, kept = {x.storage for x in outputs}, []
+    own = {storage for call in calls for storage in call.writes - call.reads}
+    for call in reversed(calls):
+        sized = torch.Tag.dynamic_output_shape in getattr(call.op, "tags", ())
+        if call.random or sized or not call.writes or call.writes & wanted or call.writes - own:
+            wanted |= call.reads
+            kept.append(call)
+    return kept[::-1]
 
 
-def _reads_equality(a: Tensor, b: Tensor, recorded: bool) -> Tensor:
-    return (a == b).all() == recorded if a.shape == b.shape else a.new_ones((), dtype=torch.bool)
+class _Memory:
+    """A place for each storage. One that is finished with serves the next of its size, while it is still in cache."""
+
+    def __init__(self) -> None:
+        self.places: dict[int, torch.UntypedStorage] = {}
+        self.free = defaultdict[Any, list[torch.UntypedStorage]](list)
+
+    def take(self, x: View) -> None:
+        if x.storage not in self.places:
+            size, device = x.tensor.untyped_storage().nbytes(), x.tensor.device
+            free = self.free[size, device]
+            self.places[x.storage] = free.pop() if free else torch.UntypedStorage(size, device=device)
+
+    def release(self, storages: Iterable[int]) -> None:
+        for place in (self.places[storage] for storage in sorted(storages) if storage in self.places):
+            self.free[place.nbytes(), place.device].append(place)
+
+    def tensor(self, x: View) -> Tensor:
+        if x.storage not in self.places:  # a constant
+            return x.tensor
+        return x.tensor.new_empty(0).set_(self.places[x.storage], x.offset, x.tensor.shape, x.tensor.stride())
 
 
-def _all(*verdicts: Tensor) -> Tensor:
-    return torch.stack(verdicts).all()
+class _Placed(NamedTuple):
+    """A call, with tensors in their places."""
+
+    call: Call
+    args: Any
+    kwargs: Any
+    results: list[Tensor | None]
+
+    def step(self, held: Tensor | None) -> Step | None:
+        """A guard that fails raises `Missed`, or where it can, clears `held` instead."""
+        call, args, kwargs, results = self
+        if views_in(call.result) or call.result is None:
+            return repeated(call.op, args, kwargs, results)
+        if held is not None and call.op is _ITEM:
+            return lambda: held.logical_and_(args[0].reshape(()) == call.result)
+        if held is not None and call.op is _EQUAL and args[0].shape == args[1].shape:
+            return lambda: held.logical_and_((args[0] == args[1]).all() == call.result)
+        return partial(_expect, args[0].item if call.op is _ITEM else partial(call.op, *args, **kwargs), call.result)
 
 
-_READS: dict[Any, Any] = {
-    torch.ops.aten._local_scalar_dense.default: _reads_number,
-    torch.ops.aten.equal.default: _reads_equality,
-}
-
-
-def _expect(found: Any, recorded: Any) -> None:
-    if found != recorded:
+def _expect(read: Step, recorded: Any) -> None:
+    if read() != recorded:
         raise Missed
 
 
-class _Program:
-    """Builds a Python function from calls. If it `defers`, its last result says whether all its guards held."""
-
-    def __init__(self, inputs: list[View], defers: bool) -> None:
-        self.defers, self.verdicts = defers, list[fx.Node]()
-        self.graph, self.constants, self.effects = fx.Graph(), list[Any](), set[fx.Node]()
-        self.nodes: dict[Any, fx.Node] = {}
-        self.owners: dict[int, tuple[fx.Node, torch.dtype]] = {}
-        for i, x in enumerate(inputs):
-            self.own(x, self.graph.placeholder(f"x{i}"))
-        self.table = self.graph.placeholder("constants")
-
-    def own(self, x: View, node: fx.Node) -> None:
-        if x.storage not in self.owners:
-            self.owners[x.storage], self.nodes[x.key] = (node, x.tensor.dtype), node
-
-    def constant(self, value: Any) -> fx.Node:
-        self.constants.append(value)
-        return self.graph.call_function(operator.getitem, (self.table, len(self.constants) - 1))
-
-    def node(self, x: Any) -> Any:
-        if not isinstance(x, View):
-            return x if isinstance(x, int | None) else self.constant(x)
-        if x.storage not in self.owners:
-            return self.constant(x.tensor)
-        if x.key not in self.nodes:
-            owner, dtype = self.owners[x.storage]
-            if dtype != x.tensor.dtype:
-                raise Missed
-            self.nodes[x.key] = self.graph.call_method("as_strided", (owner, *x.key[1:4]))
-        return self.nodes[x.key]
-
-    def add(self, call: Call) -> None:
-        args, kwargs = tree_map(self.node, (_wrapped_numbers(call), call.arguments[1]))
-        if self.defers and call.op in _READS:
-            self.verdicts.append(self.graph.call_function(_READS[call.op], (*args, self.constant(call.result))))
-            return
-        made = self.graph.call_function(operator.call, (self.constant(getattr(call.op, "_op", call.op)), *args), kwargs)
-        if call.mutates or call.random:  # even an unused draw moves the generator on
-            self.effects.add(made)
-        if not views_in(call.result):
-            return self.guard(made, call.result)
-        for i, part in enumerate([call.result] if isinstance(call.result, View) else call.result):
-            if part is not None:
-                node = made if part is call.result else self.graph.call_function(operator.getitem, (made, i))
-                self.own(part, node)
-                if torch.Tag.dynamic_output_shape in getattr(call.op, "tags", ()):
-                    self.guard(self.graph.call_function(getattr, (node, "shape")), part.tensor.shape)
-
-    def guard(self, node: fx.Node, recorded: Any) -> None:
-        self.effects.add(self.graph.call_function(_expect, (node, self.constant(recorded))))
-
-    def function(self, outputs: list[View]) -> Callable[..., list[Tensor]]:
-        verdicts = [self.graph.call_function(_all, tuple(self.verdicts))] if self.verdicts else [None] * self.defers
-        self.graph.output([*map(self.node, outputs), *verdicts])
-        self.graph.eliminate_dead_code(lambda node: node in self.effects or node.op in ("placeholder", "output"))
-        forward, constants = fx.GraphModule({}, self.graph).forward, self.constants
-        return torch.inference_mode()(lambda *inputs: forward(*map(fresh, inputs), constants))
+def _place(calls: list[Call], memory: _Memory, kept: set[int]) -> list[_Placed]:
+    last, placed = {storage: i for i, call in enumerate(calls) for storage in call.reads | call.writes}, []
+    for i, call in enumerate(calls):
+        parts = call.result if isinstance(call.result, list | tuple) else [call.result] * (call.result is not None)
+        made = [x if isinstance(x, View) and x.storage not in call.reads else None for x in parts]
+        for x in views_in(made):
+            memory.take(x)
+        placed.append(_Placed(call, *tree_map_only(View, memory.tensor, (*call.arguments, made))))
+        memory.release(storage for storage in (call.reads | call.writes) - kept if last[storage] == i)
+    return placed
 
 
-def _wrapped_numbers(call: Call) -> Any:
-    """Its positional arguments. torch would otherwise turn the 2 of x * 2 into a tensor at every call."""
-    args, result = call.arguments[0], call.result
-    if getattr(call.op, "__name__", "").replace("_", "") in _ARITHMETIC and result.tensor.dtype == torch.float64:
-        return args[0], args[1] if isinstance(args[1], View) else torch.tensor(args[1], dtype=torch.float64), *args[2:]
-    return args
+def _run(steps: list[Step]) -> None:
+    with np.errstate(all="ignore"), torch.inference_mode():
+        for step in steps:
+            step()
 
 
-def _compiled(recording: Recording, defers: bool) -> Replay:
-    program = _Program(recording.inputs, defers)
-    for call in recording.calls:
-        program.add(call)
-    return program.function(recording.outputs)
+def _runner(placed: list[_Placed], inputs: list[Tensor]) -> Step:
+    def listed(held: Tensor | None) -> list[Step]:
+        return [step for call in placed if (step := call.step(held))]
+
+    if inputs and all(x.is_cuda for x in (*inputs, *(x for call in placed for x in call.results if x is not None))):
+        held = inputs[0].new_ones((), dtype=torch.bool)
+        if graph := captured(partial(_run, [partial(held.fill_, True), *listed(held)]), held):
+            return graph
+    return partial(_run, listed(None))
 
 
-def _never_waits(function: Replay, inputs: list[Tensor]) -> bool:
-    """Whether it runs without the host waiting for the GPU, as a graph must."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            torch.cuda.set_sync_debug_mode("error")
-            function(*inputs)
-        except RuntimeError, Missed:
-            return False
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    return True
+class Replay(NamedTuple):
+    """Calling it gives the outputs for new inputs, or raises `Missed` if it does not hold for them."""
+
+    inputs: list[Tensor]
+    run: Step
+    outputs: list[Tensor]
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        with torch.inference_mode():
+            for place, x in zip(self.inputs, inputs, strict=True):
+                if x.shape != place.shape or x.dtype != place.dtype:
+                    raise Missed
+                place.copy_(x)
+        self.run()
+        return [x.clone() for x in self.outputs]
 
 
-def _captured(function: Replay, examples: list[Tensor]) -> Replay | None:
-    slots, graph, device = [fresh(x) for x in examples], torch.cuda.CUDAGraph(), examples[0].device
-    with torch.cuda.device(device), torch.random.fork_rng([device]):
-        (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            possible = _never_waits(function, slots)
-            stream.synchronize()
-            if not possible:
-                return None
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                *outputs, held = function(*slots)
-            finally:
-                graph.capture_end()
-
-    @torch.no_grad()
-    def run(*inputs: Tensor, _constants: Replay = function) -> list[Tensor]:
-        torch._foreach_copy_(slots, list(inputs))
-        graph.replay()
-        results = [x.clone() for x in outputs]
-        if held is not None and not held:
-            raise Missed
-        return results
-
-    return run
+@torch.inference_mode()
+def in_stages(recording: Recording, *sizes: tuple[int, int]) -> list[Replay]:
+    """Replays to be called in turn, with these numbers of inputs and outputs. Each starts where its inputs are read."""
+    (inputs, calls, outputs), memory, stages = recording, _Memory(), []
+    for x in inputs:
+        memory.take(x)
+        memory.tensor(x).copy_(x.tensor)
+    placed = _place(_needed(calls, outputs), memory, {x.storage for x in (*inputs, *outputs)})
+    for taken, given in sizes:
+        own, inputs = [memory.tensor(x) for x in inputs[:taken]], inputs[taken:]
+        later = {x.storage for x in inputs}
+        end = next((i for i, each in enumerate(placed) if each.call.reads & later), len(placed))
+        stages.append(Replay(own, _runner(placed[:end], own), [memory.tensor(x) for x in outputs[:given]]))
+        placed, outputs = placed[end:], outputs[given:]
+    return stages
 
 
 def replay(recording: Recording) -> Replay:
-    """Raises `Missed` if there can be none, and so does the result where one of its guards fails."""
-    tensors = [x.tensor for x in (*recording.inputs, *views_in([call.result for call in recording.calls]))]
-    if recording.inputs and all(x.is_cuda for x in tensors):
-        graph = _captured(_compiled(recording, defers=True), tensors[: len(recording.inputs)])
-        if graph is not None:
-            return graph
-    return _compiled(recording, defers=False)
+    return in_stages(recording, (len(recording.inputs), len(recording.outputs)))[0]

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .calls import Missed
 from .recording import fresh, record
-from .replay import Missed, Replay, replay
+from .replay import Replay, replay
 
 MAX_TAPES = 6
 _STALE = (
@@ -20,12 +21,9 @@ _STALE = (
 
 class _Tape(NamedTuple):
     run: Replay
-    shapes: list[torch.Size]
     random: bool
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        if [x.shape for x in inputs] != self.shapes:
-            raise Missed
         rewind = _bookmark(inputs) if self.random else lambda: None
         try:
             return self.run(*inputs)
@@ -83,11 +81,8 @@ class Taped:
         outputs, recording = record(self.function, *inputs)
         self.too_large, self.spare = recording is None, 0 if recording is None else self.spare - 1
         if recording is not None and _finite(outputs):
-            try:
-                random = any(call.random for call in recording.calls)
-                self.trial = _Tape(replay(recording), [x.shape for x in inputs], random), list(map(fresh, inputs))
-            except Missed:
-                self.spare = 0
+            random = any(call.random for call in recording.calls)
+            self.trial = _Tape(replay(recording), random), list(map(fresh, inputs))
         return outputs
 
     def _checked(self, tape: _Tape, recorded_on: list[Tensor] | None, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
