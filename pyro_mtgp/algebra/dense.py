@@ -59,13 +59,11 @@ def dense_log_density(
         white = W @ residual
 
         def pullback(grads: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
-            alpha, scale, diagonal = white @ W, float(grads[0]), []
+            alpha, scale, diagonal = white @ W, grads[0], []
             for rows, columns in _lower_panels(noise):
                 below = W[rows.start :]
                 # Entries left of the panel's diagonal square stand for their mirror images too.
-                grad = (below[:, rows].T @ below[:, columns]).addr_(
-                    alpha[rows], alpha[columns], beta=-scale, alpha=scale
-                )
+                grad = (below[:, rows].T @ below[:, columns]).addr_(alpha[rows], alpha[columns], beta=-1).mul_(scale)
                 diagonal.append(grad[:, rows].mul_(0.5).diagonal().clone())
                 if any(leaf.requires_grad for leaf in leaves[2:]):
                     with torch.enable_grad():

@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from .calls import Missed
 from .recording import fresh, record
@@ -17,6 +19,15 @@ _STALE = (
     "The model has changed in a way that torch cannot see, so its recent evaluations may have been "
     "out of date. Make it depend on its sites, parameters and arguments alone."
 )
+
+
+_inside_taped = ContextVar("inside_taped", default=False)
+
+
+def may_tape(inputs: Sequence[Tensor]) -> bool:
+    """Whether these are plain tensors, and no tape of a larger function, or other tracer, needs to see the work."""
+    plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in inputs)
+    return plain and not _inside_taped.get() and _get_current_dispatch_mode() is None
 
 
 class _Tape(NamedTuple):
@@ -56,6 +67,12 @@ class Taped:
         return not (self.tapes or self.spare or self.trial)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if not may_tape(inputs):
+            return self.function(*inputs)
+        with _inside_taped.set(True):
+            return self._soonest(inputs)
+
+    def _soonest(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.patience > 0 or self.gave_up:
             self.patience -= 1
             return self.function(*inputs)
@@ -146,7 +163,8 @@ class Stateful:
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if self.taped.gave_up:
-            return self.function(*inputs)
+            with _inside_taped.set(True):
+                return self.function(*inputs)
         outputs = self.taped(*self.state, *inputs)
         if self.written:
             with torch.no_grad():

@@ -15,7 +15,7 @@ from ..checks import holds
 from ..kernels.base import Kernel
 from ..kernels.hyper import flatten
 from ..kernels.tasks import MultitaskKernel
-from .conditional import Conditional, factorise, prior_diagonal
+from .conditional import Conditional, Factors, prior_diagonal
 from .induced import JITTER, MAX_FACTOR_ELEMENTS, InducedFunction, InducedProcess, require_factor_fits
 from .marginal import JointProcess, Rows
 from .optimal import Optimal
@@ -61,14 +61,18 @@ class CollapsedGP(InducedProcess, JointProcess):
         """Whether a collapsed GP with the kernel and inducing inputs of `process` is within the size limit."""
         return all(blocks * size**2 <= MAX_FACTOR_ELEMENTS for blocks, size in _factor_sizes(process))
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self.jitter, self.tighter
+
     def cost(self, prior: Prior, rows: Rows) -> float:
         return sum(collapsed_cost(self, len(rows.task)))
 
     def _optimal(
         self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool
-    ) -> tuple[list[Tensor], Optimal, Tensor]:
+    ) -> tuple[Factors, Optimal, Tensor]:
         """Lz⁻¹ for each term, the optimal q(u), and the sum over rows that the bound subtracts half of."""
-        terms, whiteners, weight = prior.terms, factorise(prior, self.jitter)[0], 1 / rows.noise
+        terms, factors, weight = prior.terms, Factors(prior, self.jitter), 1 / rows.noise
         signal = weight * prior.variance(rows.X, rows.task)
         # Whitening the sums costs M³ rather than NM², but magnifies their rounding by 1 / jitter.
         late = not tighter and len(weight) > self.num_tasks * self.M and holds(signal.sum() < 1e13 * self.jitter)
@@ -85,12 +89,13 @@ class CollapsedGP(InducedProcess, JointProcess):
 
             return phi
 
-        arguments, shape = [prior.Z, *values, *([] if late else whiteners)], (self.num_tasks, len(terms) * self.M)
+        arguments = [prior.Z, *values, *([] if late else factors.whiteners)]
+        shape = self.num_tasks, len(terms) * self.M
         gram, projection, norms = summarise(
             features, arguments, rows.X, rows.task, weight, residual, shape, len(terms) * tighter
         )
         if late:
-            W = block_diagonal(whiteners)
+            W = block_diagonal(factors.whiteners)
             gram, projection = W @ gram @ W.T, projection @ W.T
         if tighter:
             explained = (norms * torch.stack([t.task_variance for t in terms], 1)[rows.task]).sum(1)
@@ -100,12 +105,12 @@ class CollapsedGP(InducedProcess, JointProcess):
         misfit = shortfall + (residual.square() * weight + rows.noise.log()).sum() + len(weight) * LOG_2PI
         if rows.sharded:
             gram, projection, misfit = summed([gram, projection, misfit])
-        return whiteners, Optimal(terms, gram, projection), misfit
+        return factors, Optimal(terms, gram, projection), misfit
 
-    def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
-        _, q, misfit = self._optimal(prior, rows, y - prior.mean(rows.X, rows.task), self.tighter)
+    def log_density(self, prior: Prior, rows: Rows, residual: Tensor) -> Tensor:
+        _, q, misfit = self._optimal(prior, rows, residual, self.tighter)
         return q.log_normaliser() - 0.5 * misfit
 
     def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> InducedFunction:
-        whiteners, q, _ = self._optimal(prior, rows, y - prior.mean(rows.X, rows.task), tighter=False)
-        return InducedFunction([Conditional(prior, whiteners, q.loc, q)], rows.X.shape[1])
+        factors, q, _ = self._optimal(prior, rows, y - prior.mean(rows.X, rows.task), tighter=False)
+        return InducedFunction([Conditional(prior, factors, q.loc, q)], rows.X.shape[1])

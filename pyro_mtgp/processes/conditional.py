@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..algebra.grouped import Frame, joined, moments, row_dot
 from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener_and_turn
+from ..algebra.shortcut import Shortcut
 from ..algebra.single import has_float32, in_single, rounding_is_slight
 from ..kernels.tasks import Term, all_loadings
 from .function import blocks
@@ -99,12 +100,36 @@ def coloured(q: Belief, design: Tensor) -> Tensor:
     return torch.func.vjp(q.colour, torch.zeros_like(design))[1](design)[0]
 
 
-def factorise(prior: Prior, jitter: float) -> tuple[list[Tensor], list[Tensor]]:
-    """Each term's Lz⁻¹, (M, M), and its turn. As a share of the variance, jitter is smooth and has no units."""
-    cause = "The kernel may not be positive definite. If it is, raise `jitter`."
-    Z, kernels = prior.Z, [term.kernel for term in prior.terms]
-    pairs = [whitener_and_turn(k.covariance(Z, Z), "k(Z, Z)", cause, jitter) for k in kernels]
-    return [W for W, _ in pairs], [turn for _, turn in pairs]
+class Factors:
+    """Each term's Lz⁻¹, (M, M), and its turn. As a share of the variance, jitter is smooth and has no units.
+
+    With a `shortcut`, they wait until they are needed: its tape may serve the only call of f, and find them itself.
+    """
+
+    def __init__(self, prior: Prior, jitter: float, shortcut: Shortcut | None = None) -> None:
+        self.prior, self.jitter, self.shortcut, self.bypassed = prior, jitter, shortcut, False
+        if shortcut is None:
+            self.pairs = self._factorise()
+
+    def _factorise(self) -> list[tuple[Tensor, Tensor]]:
+        cause, Z = "The kernel may not be positive definite. If it is, raise `jitter`.", self.prior.Z
+        return [whitener_and_turn(t.kernel.covariance(Z, Z), "k(Z, Z)", cause, self.jitter) for t in self.prior.terms]
+
+    @cached_property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        shortcut, self.shortcut = self.shortcut, None
+        if shortcut and self.bypassed:  # so the work is done twice
+            shortcut.missed()
+        with torch.enable_grad():
+            return self._factorise()
+
+    @property
+    def whiteners(self) -> list[Tensor]:
+        return [W for W, _ in self.pairs]
+
+    @property
+    def turns(self) -> list[Tensor]:
+        return [turn for _, turn in self.pairs]
 
 
 @dataclass(eq=False)
@@ -120,16 +145,18 @@ class Notes:
 @dataclass(frozen=True, eq=False)
 class Conditional:
     prior: Prior
-    whiteners: list[Tensor]  # Lz⁻¹ for each term
+    factors: Factors
     v: Tensor  # (..., JM): sampled values, or the mean of q
     q: Belief | None = None
     notes: Notes = field(default_factory=Notes)
-    turns: Sequence[Tensor] = ()
 
     @classmethod
     def of(cls, prior: Prior, jitter: float, v: Tensor, q: Belief | None = None) -> Conditional:
-        whiteners, turns = factorise(prior, jitter)
-        return cls(prior, whiteners, v, q, turns=turns)
+        return cls(prior, Factors(prior, jitter), v, q)
+
+    @property
+    def whiteners(self) -> list[Tensor]:
+        return self.factors.whiteners
 
     def split(self, v: Tensor) -> Sequence[Tensor]:
         """(..., JM) as (..., J_q, M) for each term."""
@@ -156,9 +183,31 @@ class Conditional:
 
     def marginals(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """The mean, (..., N), and variance, (N,), of f at each row."""
-        block, width = self._given_v() if self.q is None else self._given_q(len(X), X.requires_grad)
+        # Where X has a gradient, a loss may hold f's slope in X, and float32 has no second derivatives.
+        population = rows_sampled_from() if has_float32(self.v) and not X.requires_grad else 0
+        mean, variance = self._from_tape(X, task, population) or self._centred(X, task, population)
+        return self.prior.shifted(mean, X, task), variance
+
+    def _centred(self, X: Tensor, task: Tensor, population: int) -> tuple[Tensor, Tensor]:
+        """`marginals` less the prior's mean. If the rows are a minibatch of a `population`, float32 may serve."""
+        block, width = self._given_v() if self.q is None else self._given_q(len(X), population)
         mean, change = self._in_blocks(block, X, task, width)
-        return self.prior.shifted(mean, X, task), self.prior.variance(X, task) + change
+        return mean, self.prior.variance(X, task) + change
+
+    def _from_tape(self, X: Tensor, task: Tensor, population: int) -> Sequence[Tensor] | None:
+        factors, (values, prior_at) = self.factors, self.prior.flattened()
+        if not factors.shortcut or factors.bypassed or self.notes.watch:
+            return None
+        family, belief = (None, [self.v]) if self.q is None else (type(self.q), [self.q.m, self.q.L])  # type: ignore
+
+        def centred(X: Tensor, task: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+            prior, own = prior_at(tensors[: len(values)]), tensors[len(values) :]
+            q = family(*own) if family else None
+            return Conditional.of(prior, factors.jitter, q.loc if q else own[0], q)._centred(X, task, population)
+
+        found = factors.shortcut((factors.jitter, population), centred, X, task, *values, *belief)
+        factors.bypassed = found is not None
+        return found
 
     def _given_v(self) -> tuple[Block, int]:
         terms = self.prior.terms
@@ -171,9 +220,8 @@ class Conditional:
 
         return block, len(terms) * len(self.prior.Z) + math.prod(weights[0].shape[:-1])
 
-    def _given_q(self, rows: int, sloped: bool) -> tuple[Block, int]:
-        """Where X is `sloped`, a loss may hold f's gradient in X, and float32 has no second derivatives."""
-        terms, v, single = self.prior.terms, self.split(self.v), not sloped and self._single_will_do(rows)
+    def _given_q(self, rows: int, population: int) -> tuple[Block, int]:
+        terms, v, single = self.prior.terms, self.split(self.v), self._single_will_do(rows, population)
         excess = self.q.excess(terms, single=True) if single else self._excess  # type: ignore
         # Lz⁻¹ goes on whichever side of k(X, Z) Lz⁻ᵀ (S - I) Lz⁻¹ k(Z, X) is smaller.
         whiten = rows < 2 * max(math.prod(e.matrix.shape[:2]) for e in excess)
@@ -183,7 +231,7 @@ class Conditional:
             excess = [e.unwhitened(self.whiteners) for e in excess]
         parts = [(e, e.weights(terms, v)) for e in excess]
         if single:
-            parts = [e.single(weights, self.whiteners, self.turns) for e, weights in parts]
+            parts = [e.single(weights, self.whiteners, self.factors.turns) for e, weights in parts]
 
         def block(X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
             features = [t.kernel.single(X, self.prior.Z) for t in terms] if single else self.features(X, whiten)
@@ -192,12 +240,10 @@ class Conditional:
 
         return block, len(terms) * len(self.prior.Z) // (4 if single else 1)  # float32 gains from larger blocks
 
-    def _single_will_do(self, rows: int) -> bool:
+    def _single_will_do(self, rows: int, population: int) -> bool:
         """Whether this is a large step on a minibatch, whose noise is far above the rounding of float32."""
-        if not (self.turns and torch.is_grad_enabled() and rows * len(self.prior.Z) ** 2 > 4e6 and has_float32(self.v)):
-            return False
-        population = rows_sampled_from()
-        return population > 0 and rounding_is_slight(self.whiteners, self.q.L, population)  # type: ignore[union-attr]
+        large = population > 0 and torch.is_grad_enabled() and rows * len(self.prior.Z) ** 2 > 4e6
+        return large and hasattr(self.q, "L") and rounding_is_slight(self.whiteners, self.q.L, population)  # type: ignore
 
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
         """Between these rows and the X and task in `others`, or these again."""

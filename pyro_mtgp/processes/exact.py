@@ -30,6 +30,10 @@ class GP(JointProcess):
         self.dense = dense
         self._seen: tuple[Tensor, Tensor, Cells] | None = None
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return (self.dense,)
+
     def _solver(self, prior: Prior, rows: Rows, residual: Tensor) -> tuple[Solver, Tensor, Tensor]:
         """The solver, the cells' residuals, and the log density of the rows' scatter about those."""
         X, task = rows.X, rows.task
@@ -50,8 +54,8 @@ class GP(JointProcess):
     def cost(self, prior: Prior, rows: Rows) -> float:
         return self.solver(prior, rows).cost()[0]
 
-    def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
-        solver, residual, scatter = self._solver(prior, rows, y - prior.mean(rows.X, rows.task))
+    def log_density(self, prior: Prior, rows: Rows, residual: Tensor) -> Tensor:
+        solver, residual, scatter = self._solver(prior, rows, residual)
         return require_room(solver).log_density(residual) + scatter
 
     def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> ExactFunction:

@@ -35,7 +35,13 @@ class JointProcess(Process):
     width: Any = None
     """The number of columns of X, where inducing inputs set it."""
 
-    def log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """All that `log_density` reads beside its arguments."""
+        raise NotImplementedError
+
+    def log_density(self, prior: Prior, rows: Rows, residual: Tensor) -> Tensor:
+        """That of y, given y less the prior's mean."""
         raise NotImplementedError
 
     def posterior(self, prior: Prior, rows: Rows, y: Tensor) -> LatentFunction:
@@ -114,9 +120,21 @@ class Marginal(dist.TorchDistribution):
 
     def log_prob(self, y: Any) -> Tensor:
         dtype, y = self.dtype if is_single(y) else torch.float64, self.observed(y)
-        densities = torch.stack([self.process.log_density(prior, rows, y) for prior, rows in self.particles])
+        densities = torch.stack([self._log_density(prior, rows, y) for prior, rows in self.particles])
         densities = drawn_from(densities, self.prior.values.values())
         return densities.reshape(self._plates).to(dtype).expand(self.batch_shape)
+
+    def _log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
+        process, residual, (values, prior_at) = self.process, y - prior.mean(rows.X, rows.task), prior.flattened()
+
+        def density(X: Tensor, task: Tensor, noise: Tensor, residual: Tensor, *values: Tensor) -> list[Tensor]:
+            return [process.log_density(prior_at(values), Rows(X, task, noise, rows.noise_by_row), residual)]
+
+        if process.shortcut and len(self.particles) == 1 and not rows.sharded:
+            key = process.settings, rows.noise_by_row
+            if found := process.shortcut(key, density, rows.X, rows.task, rows.noise, residual, *values):
+                return found[0]
+        return process.log_density(prior, rows, residual)
 
     def condition(self, y: Any) -> LatentFunction:
         """f given `y`, which predicts as a `SparseGP`'s f does."""

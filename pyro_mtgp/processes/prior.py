@@ -10,9 +10,11 @@ from pyro.nn import PyroModule
 from torch import Tensor
 
 from ..algebra.memory import keep_heap
+from ..algebra.shortcut import Shortcut
 from ..devices import device_of
 from ..kernels.base import Kernel
 from ..kernels.hyper import Hyper, Parameterised
+from ..kernels.inputs import Stationary
 from ..kernels.tasks import Independent, MultitaskKernel, Term, read_kernel
 from .means import FunctionMean, as_mean
 from .sites import Sites, register_module
@@ -48,6 +50,11 @@ class Prior:
 
     def detached(self) -> Prior:
         return Prior(self.recipes, {path: value.detach().clone() for path, value in self.values.items()})
+
+    def flattened(self) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Prior]]:
+        """The tensors that the covariance reads, and a function from others like them to a prior of zero mean."""
+        paths, recipes = [path for path in self.values if not path.startswith("mean.")], {"kernel.": self.recipes["kernel."]}
+        return [self.values[path] for path in paths], lambda others: Prior(recipes, dict(zip(paths, others, strict=True)))
 
     def mean(self, X: Tensor, task: Tensor) -> Tensor | float:
         return self.recipes["mean."].bind(self.values, "mean.")(X, task) if "mean." in self.recipes else 0.0
@@ -97,6 +104,12 @@ def pick(values: Tensor, task: Tensor) -> Tensor:
     return values.gather(-2, task.expand(*values.shape[:-2], 1, -1)).squeeze(-2)
 
 
+def _is_built_in(kernel: Parameterised) -> bool:
+    """Whether it reads its hyperparameters and nothing else, which cannot be known of a user's code."""
+    own = type(kernel).__module__ in (Kernel.__module__, Stationary.__module__, MultitaskKernel.__module__)
+    return own and all(map(_is_built_in, kernel.parts))
+
+
 class Process:
     """What the three representations share: a name, a kernel, a mean, and the reading of their sites."""
 
@@ -111,6 +124,7 @@ class Process:
         self.mean = as_mean(mean, self.num_tasks)
         self.inducing: Hyper | None = None
         self._recipes: dict[int, dict[str, Any]] = {}
+        self.shortcut = Shortcut() if _is_built_in(self.kernel) else None
 
     @property
     def like(self) -> Tensor | None:

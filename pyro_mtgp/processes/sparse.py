@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from ..algebra.linalg import lower_root, whitener
 from ..kernels.base import Kernel
 from ..kernels.tasks import MultitaskKernel
-from .conditional import Conditional, dense_root
+from .conditional import Conditional, Factors, dense_root
 from .induced import JITTER, InducedFunction, InducedProcess, require_factor_fits
 from .optimal import Optimal
 from .sites import by_particle, plate_shape, sample_with_guide, users_plates
@@ -53,7 +53,8 @@ class SparseGP(InducedProcess):
             )
         normal = self._normal(self.like)
         priors = self.priors(self.width, normal.loc.device)
-        given = [Conditional.of(prior, self.jitter, normal.loc) for prior in priors]
+        shortcut = self.shortcut if torch.is_grad_enabled() and len(priors) == 1 else None
+        given = [Conditional(prior, Factors(prior, self.jitter, shortcut), normal.loc) for prior in priors]
         standard = StandardNormal(normal, self, given)
         u, q = sample_with_guide(self.site, standard, {"gp": self})
         v = [part.double() for part in by_particle(u, standard.event_shape, self.site)]
