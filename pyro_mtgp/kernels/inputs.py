@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Chi2
 
-from ..algebra.radial import radial
+from ..algebra.radial import GAUSSIAN, MATERN12, MATERN32, MATERN52, Profile, radial
 from .base import Features, Kernel, fourier_features
 from .hyper import hyper, shaped
-
-_LOG2_E = 1 / math.log(2)
 
 
 class Linear(Kernel):
@@ -53,6 +51,7 @@ class Stationary(Kernel):
     per_column: tuple[str, ...] = ("lengthscale",)
     smoothness: float
     """Matérn's ν."""
+    profile: Profile
     lengthscale: Tensor
     variance: Tensor
 
@@ -60,11 +59,6 @@ class Stationary(Kernel):
         super().__init__(
             columns, lengthscale=hyper(lengthscale, "lengthscale"), variance=hyper(variance, "variance", shape=())
         )
-
-    @staticmethod
-    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        """k(r) and -k'(r) / r, from r²."""
-        raise NotImplementedError
 
     def embed(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The coordinates in which distance is measured, and their lengthscales."""
@@ -94,49 +88,25 @@ class Stationary(Kernel):
 class SquaredExponential(Stationary):
     """variance · exp(-r² / 2)."""
 
-    smoothness = math.inf
-
-    @staticmethod
-    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        k = _exp2(r2.mul_(-0.5 * _LOG2_E))
-        return k, k
+    smoothness, profile = math.inf, GAUSSIAN
 
 
 class Matern12(Stationary):
     """variance · exp(-r)."""
 
-    smoothness = 1 / 2
-
-    @staticmethod
-    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        r = r2.sqrt_()
-        k = _exp2(-_LOG2_E * r)
-        return k, (k / r).nan_to_num_(posinf=0.0)  # the kink at r = 0 takes the mean of its two slopes
+    smoothness, profile = 1 / 2, MATERN12
 
 
 class Matern32(Stationary):
     """variance · (1 + √3 r) exp(-√3 r)."""
 
-    smoothness = 3 / 2
-
-    @staticmethod
-    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        s = r2.mul_(3).sqrt_()
-        decay = _exp2(-_LOG2_E * s)
-        return torch.addcmul(decay, s, decay), 3 * decay
+    smoothness, profile = 3 / 2, MATERN32
 
 
 class Matern52(Stationary):
     """variance · (1 + √5 r + 5r² / 3) exp(-√5 r)."""
 
-    smoothness = 5 / 2
-
-    @staticmethod
-    def profile(r2: Tensor) -> tuple[Tensor, Tensor]:
-        s = (5 * r2).sqrt_()
-        decay = _exp2(-_LOG2_E * s)
-        head = torch.addcmul(decay, s, decay)
-        return torch.addcmul(head, r2, decay, value=5 / 3), head.mul_(5 / 3)
+    smoothness, profile = 5 / 2, MATERN52
 
 
 class Periodic(SquaredExponential):
@@ -159,8 +129,3 @@ class Periodic(SquaredExponential):
         angle = 2 * math.pi / self.period * self.select(X).remainder(self.period)
         lengthscale = self.lengthscale.expand(angle.shape[1]).repeat(2)
         return torch.cat([angle.cos(), angle.sin()], 1) / 2, lengthscale
-
-
-def _exp2(x: Tensor) -> Tensor:
-    """2ˣ in place, which torch finds three times sooner than eˣ. It stops short of underflow, which is slow."""
-    return x.clamp_(min=-200.0 if x.dtype == torch.float64 else -40.0).exp2_()
