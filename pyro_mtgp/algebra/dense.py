@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .deferred import Pullback, deferred
+from .grouped import row_dot
 from .linalg import half_log_det, lower_product, whitener
 from .memory import block
 from .quadrature import LOG_2PI
@@ -43,7 +44,7 @@ def dense_solve(W: Tensor, R: Tensor) -> Tensor:
 
 def dense_explained(W: Tensor, cross: Tensor) -> Tensor:
     """crossᵢ (K + diag(noise))⁻¹ crossᵢᵀ for each row of `cross`, (N*, N)."""
-    return lower_product(W, cross.T).square().sum(0)
+    return row_dot(white := lower_product(W, cross.T).T, white)
 
 
 def dense_log_density(

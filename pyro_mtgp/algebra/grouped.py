@@ -6,15 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .linalg import add_symmetric_product, product, whitened
+from .linalg import add_symmetric_product, product, strips, whitened
 from .recording import opaque
 
 
-def row_dot(A: Tensor, B: Tensor) -> Tensor:
-    """Aᵢ · Bᵢ, (N,). Without a gradient to record, it makes no temporary of their size."""
-    if torch.is_grad_enabled() or not A.is_cpu:
-        return torch.linalg.vecdot(A, B)
-    return A[:, None].bmm(B[..., None]).view(-1)
+row_dot = torch.linalg.vecdot
 
 
 def joined(parts: list[Tensor]) -> Tensor:
@@ -139,10 +135,12 @@ def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor, frame: Frame |
     """
     if torch.is_grad_enabled() or frame or len(P) > 1 or not A.is_cpu:
         return _Moments.apply(A, weights, P, frame, group)
-    # With no adjoint to serve, P's lower triangle in strips is enough.
-    n, quadratic = P.shape[-1], A.new_zeros(len(A))
-    for start in range(0, n, width := -(-n // max(1, round(n / 100)))):
-        strip = 2 * P[0, start:, start : start + width]
-        strip[:width] /= 2
-        quadratic += row_dot(A[:, start:] @ strip, A[:, start : start + width])
-    return A @ weights[0], quadratic
+    # With no adjoint to serve, P's lower triangle in strips is enough. The weights ride along in the last one.
+    rows, quadratic = torch.cat([P[0], weights]), A.new_zeros(len(A))
+    for part in strips(len(rows), 36):
+        own = A[:, part]
+        strip = rows[part.start : part.stop + (part.start - part.stop) % 12, : part.stop]  # with rows to spare
+        strip[: own.shape[1], : part.start] *= 2
+        pull = A[:, : part.stop] @ strip.T
+        quadratic += pull[:, : own.shape[1]].mul_(own).sum(1)
+    return pull[:, -1].clone(), quadratic

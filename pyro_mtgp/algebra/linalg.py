@@ -5,6 +5,7 @@ of the same size. So factors are kept as inverses, and are found by halving.
 """
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -43,13 +44,14 @@ def lower_root(A: Tensor) -> Tensor:
     return L * L.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
-def any_root(K: Tensor) -> Tensor:
-    """Some R with RRᵀ = K to ten digits, where K may be singular."""
-    L, failed = torch.linalg.cholesky_ex(add_diagonal(K, 1e-10 * K.diagonal()))
+def correlated(K: Tensor, noise: Tensor) -> Tensor:
+    """R noise, for some R with RRᵀ = K to ten digits. K may be singular, and is overwritten."""
+    K.diagonal().mul_(1 + 1e-10)
+    L, failed = torch.linalg.cholesky_ex(K)
     if not failed:
-        return L
+        return lower_product(L, noise)
     variances, directions = torch.linalg.eigh(K)
-    return directions * variances.clamp(min=0).sqrt()
+    return directions * variances.clamp(min=0).sqrt() @ noise
 
 
 def half_log_det(L: Tensor) -> Tensor:
@@ -67,6 +69,12 @@ def product(A: Tensor, B: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(A, B.T, None, "none", [], "") if _suits_onednn(A, B) else A @ B
 
 
+def strips(n: int, width: int) -> list[slice]:
+    """range(n) in pieces of `width`, but for the first. BLAS likes multiples of 12, and there are at most 16 or so."""
+    width = max(width, n // 384 * 48)
+    return [slice(*ends) for ends in pairwise([0, *reversed(range(n, min(n - 1, width // 2), -width))])]
+
+
 def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     """LB or LᵀB for lower-triangular L, (n, n) or (G, n, n). Without a gradient, it may skip L's zero corner."""
     if B.dim() == 3 and B.shape[0] == 1 == math.prod(L.shape[:-2]):
@@ -76,7 +84,12 @@ def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     if not L.is_cpu or L.shape[-1] < _SPLIT or torch.is_grad_enabled() or max(L.dim(), B.dim()) > 2:
         L = L.mT if transpose else L
         return L.expand(B.shape[0], -1, -1).bmm(B) if B.dim() == 3 else L @ B
-    _fill_product(L, B, result := B.new_empty(B.shape), transpose=transpose)
+    result = B.new_empty(B.shape) if B.stride(1) == 1 else B.new_empty(B.shape[::-1]).T
+    for rows in strips(len(L), 96):
+        if transpose:
+            torch.mm(L[rows.start :, rows].T, B[rows.start :], out=result[rows])
+        else:
+            torch.mm(L[rows, : rows.stop], B[: rows.stop], out=result[rows])
     return result
 
 
@@ -97,36 +110,24 @@ def whitened(K: Tensor, W: Tensor) -> Tensor:
     return product(K, W.T) if _suits_onednn(K, W) else lower_product(W, K.T).T
 
 
-def _fill_product(L: Tensor, B: Tensor, out: Tensor, *, transpose: bool) -> None:
-    h = L.shape[0] // 16 * 8
-    if L.shape[0] < _SPLIT:
-        torch.mm(L.T if transpose else L, B, out=out)
-    elif transpose:
-        torch.mm(L[:, :h].T, B, out=out[:h])
-        _fill_product(L[h:, h:], B[h:], out[h:], transpose=True)
-    else:
-        _fill_product(L[:h, :h], B[:h], out[:h], transpose=False)
-        torch.mm(L[h:], B, out=out[h:])
-
-
 def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
     """total += AᵀB for A and B of shape (N, n), where both sides are known to be symmetric."""
     N, n = A.shape
     if torch.is_grad_enabled() or N * n < 50_000 or not A.is_cpu:
         return total.addmm_(A.T, B)
-    if N % 2:
+    # BLAS shares a small result badly between threads, so for that the rows go as a batch of two halves.
+    if (halved := n < 600) and N % 2:
         total.addr_(A[-1], B[-1])
         A, B = A[:-1], B[:-1]
-    # BLAS shares a small result badly between threads, so the rows go as a batch of two halves.
-    left, right = A.reshape(2, -1, n).mT, B.reshape(2, -1, n)
-    if (strips := min(6, round(n / 112))) < 2:
-        return total.add_(torch.bmm(left, right).sum(0))
     # torch has no syrk. Finding the lower triangle in strips, and mirroring it, saves up to half of the work.
-    for start in range(0, n, width := -(-n // strips // 8) * 8):
-        stop = min(n, start + width)
-        strip = total[start:stop, :stop].add_(torch.bmm(left[:, start:stop], right[..., :stop]).sum(0))
-        if start:
-            total[:start, start:stop] = strip[:, :start].T
+    for rows in strips(n, 96):
+        strip, left, right = total[rows, : rows.stop], A[:, rows], B[:, : rows.stop]
+        if halved:
+            strip.add_(left.unflatten(0, (2, -1)).mT.bmm(right.unflatten(0, (2, -1))).sum(0))
+        else:
+            strip.addmm_(left.T, right)
+        if rows.start:
+            total[: rows.start, rows] = strip[:, : rows.start].T
     return total
 
 

@@ -26,6 +26,11 @@ def _halvings(like: Tensor) -> float:
     return 200.0 if like.dtype == torch.float64 else 40.0
 
 
+def _over(x: Tensor) -> Tensor | None:
+    """Where to put a result that may take the place of x, which is still in cache."""
+    return None if torch.is_grad_enabled() else x
+
+
 def _gaussian(power: Tensor) -> tuple[Tensor, Tensor]:
     k = power.clamp_(-_halvings(power), 0.0).exp2_()  # torch finds 2ˣ sooner than eˣ
     return k, k
@@ -34,7 +39,7 @@ def _gaussian(power: Tensor) -> tuple[Tensor, Tensor]:
 def _root_and_decay(s2: Tensor) -> tuple[Tensor, Tensor]:
     """s and exp(-s)."""
     s2.clamp_(torch.finfo(s2.dtype).tiny ** 0.5, (_halvings(s2) / _LOG2_E) ** 2)
-    s = s2.rsqrt() * s2 if torch.is_grad_enabled() else s2.rsqrt().mul_(s2)  # sooner than torch's sqrt
+    s = torch.mul(inverse := s2.rsqrt(), s2, out=_over(inverse))  # sooner than torch's sqrt
     return s, (-_LOG2_E * s).exp2_()
 
 
@@ -45,13 +50,13 @@ def _matern12(r2: Tensor) -> tuple[Tensor, Tensor]:
 
 def _matern32(s2: Tensor) -> tuple[Tensor, Tensor]:
     s, decay = _root_and_decay(s2)
-    return torch.addcmul(decay, s, decay), decay
+    return torch.addcmul(decay, s, decay, out=_over(s)), decay
 
 
 def _matern52(s2: Tensor) -> tuple[Tensor, Tensor]:
     s, decay = _root_and_decay(s2)
-    head = torch.addcmul(decay, s, decay)
-    return torch.addcmul(head, s2, decay, value=1 / 3), head
+    head = torch.addcmul(decay, s, decay, out=_over(s))
+    return torch.addcmul(head, s2, decay, value=1 / 3, out=_over(s2)), head
 
 
 GAUSSIAN = Profile(_gaussian, stretch=-_LOG2_E / 2, steepness=1)
@@ -89,7 +94,7 @@ def _evaluate(
     scaled = (b - centre) / lengthscale
     a, b, r2 = _squared_distances(scaled if a is b else (a - centre) / lengthscale, scaled, profile.stretch, single)
     k, g = profile.curve(r2)
-    K = k * variance if torch.is_grad_enabled() else k.mul_(variance)
+    K = torch.mul(k, variance, out=_over(k))
     return a, b, K, K if g is k else g
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..algebra.grouped import Frame, joined, moments, row_dot
-from ..algebra.linalg import block_diagonal, congruence, solve_lower, whitener_and_turn
+from ..algebra.linalg import add_symmetric_product, block_diagonal, congruence, solve_lower, whitener_and_turn
 from ..algebra.shortcut import Shortcut
 from ..algebra.single import has_float32, in_single, rounding_is_slight
 from ..kernels.tasks import Term, all_loadings
@@ -98,6 +98,10 @@ def dense_root(q: Belief) -> Tensor:
 def coloured(q: Belief, design: Tensor) -> Tensor:
     """`design`, (..., JM), times R. `colour` is linear, so its adjoint multiplies by R from the right."""
     return torch.func.vjp(q.colour, torch.zeros_like(design))[1](design)[0]
+
+
+def _add_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
+    return total.addmm_(A.T, B)
 
 
 class Factors:
@@ -238,7 +242,8 @@ class Conditional:
             means, variances = zip(*(e.moments(features, weights, task) for e, weights in parts), strict=True)
             return total(means), total(variances)
 
-        return block, len(terms) * len(self.prior.Z) // (4 if single else 1)  # float32 gains from larger blocks
+        larger = 4 if single else 1 if torch.is_grad_enabled() else 1.5  # where less is kept of a block
+        return block, math.ceil(len(terms) * len(self.prior.Z) / larger)
 
     def _single_will_do(self, rows: int, population: int) -> bool:
         """Whether this is a large step on a minibatch, whose noise is far above the rounding of float32."""
@@ -247,7 +252,7 @@ class Conditional:
 
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
         """Between these rows and the X and task in `others`, or these again."""
-        terms = self.prior.terms
+        terms, add_product = self.prior.terms, _add_product if others else add_symmetric_product
 
         def side(X: Tensor, task: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
             features = self.features(X)
@@ -258,8 +263,11 @@ class Conditional:
 
         left = side(X, task)
         (task, features, root), (task2, features2, root2) = left, side(*others) if others else left
-        explained = [t.between(task, task2) * (A @ A2.T) for t, A, A2 in zip(terms, features, features2, strict=True)]
-        return (self.prior.covariance(X, task, *others) - total(explained)).addmm(root, root2.T)
+        unexplained = [
+            t.between(task, task2) * add_product(t.kernel.covariance(X, others[0] if others else X).clone(), A.T, -A2.T)
+            for t, A, A2 in zip(terms, features, features2, strict=True)
+        ]
+        return add_product(total(unexplained), root.T, root2.T)
 
     def across(self, X: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
         """For C tasks at each input, (N, C): the means, (..., NC), and each row's covariance, flat, (NCC,)."""

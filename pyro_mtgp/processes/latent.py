@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..algebra.linalg import any_root
+from ..algebra.linalg import correlated
 from ..checks import as_tensor, require_rows
+from .prior import total
 
 if TYPE_CHECKING:
     from .function import LatentFunction
@@ -51,21 +52,24 @@ class Latent:
     @property
     def covariance(self) -> Tensor:
         """The joint covariance across rows, and so across inputs and tasks, (N, N)."""
+        covariance = self._rough_covariance()
+        return ((covariance + covariance.T) / 2).diagonal_scatter(self.variance)
+
+    def _rough_covariance(self) -> Tensor:
+        """A new matrix, which is symmetric but for rounding."""
         if not self.sources:
             raise ValueError("Each of these values is conditioned on other data, so they have no joint distribution.")
         require_joint(self.shape[-1])
-        covariance = torch.zeros(())
-        for weight, f, X, task in self.sources:
-            part = f.single().covariance(X, task)
-            covariance = covariance + (part if weight is None else weight.reshape(-1, 1) * part * weight)
-        return ((covariance + covariance.T) / 2).diagonal_scatter(self.variance)
+        parts = [(weight, f.single().covariance(X, task)) for weight, f, X, task in self.sources]
+        return total([K if weight is None else weight.reshape(-1, 1) * K * weight for weight, K in parts])
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Joint draws, (*sample_shape, N)."""
         count, rows = torch.Size(sample_shape).numel(), self.shape[-1]
         if rows <= _FACTORISED_ROWS or not self.sources:
-            noise = self.mean.new_empty(count, rows).normal_() @ any_root(self.covariance).T
+            (covariance := self._rough_covariance()).diagonal().copy_(self.variance)
+            noise = correlated(covariance, self.mean.new_empty(count, rows).normal_().T).T
         else:
             noise = self.deviation(lambda f, X, task: torch.cat([f.draw_functions(1)(X, task) for _ in range(count)]))
         return (self.mean + noise).reshape(*sample_shape, rows)

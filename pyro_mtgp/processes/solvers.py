@@ -10,7 +10,7 @@ from torch import Tensor
 from ..algebra.dense import Panel, dense_explained, dense_log_density, dense_solve, dense_whitener
 from ..algebra.grouped import grouped_dot
 from ..algebra.kronecker import Kronecker, kronecker_log_density
-from ..algebra.linalg import lower_product
+from ..algebra.linalg import add_symmetric_product, lower_product
 from ..kernels.hyper import flatten
 from .cells import Cells
 from .function import blocks
@@ -116,7 +116,9 @@ class DenseSolver(Solver):
             return super().explained_between(X, task, *others)
         ((_, W),), seen = self._whiteners, self.seen()
         left = lower_product(W, self.prior.covariance(*seen, X, task))
-        return left.T @ (lower_product(W, self.prior.covariance(*seen, *others)) if others else left)
+        if others:
+            return left.T @ lower_product(W, self.prior.covariance(*seen, *others))
+        return add_symmetric_product(left.new_zeros(len(X), len(X)), left, left)
 
     def precision(self) -> Tensor:
         return torch.cat([W.square().sum(0) for _, W in self._whiteners])
