@@ -37,7 +37,7 @@ class NotFinite(ValueError):
 
 
 def require_finite(value: Tensor, name: str, remedy: str = "Drop those rows or fill them in.") -> None:
-    if value.detach().sum().isfinite():
+    if value.detach().sum().abs() < math.inf:
         return
     if not holds(finite := value.isfinite()):
         first = (~finite).nonzero()[0].tolist()

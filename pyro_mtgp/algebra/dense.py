@@ -54,6 +54,8 @@ def dense_log_density(
 
     Its gradient in K is ½(ααᵀ - K⁻¹), with α = K⁻¹ residual, so the factorisation is never differentiated.
     """
+    if len(only := list(_lower_panels(noise))) == 1:  # one panel is cheaper to keep than to find again
+        panels, arguments = lambda K: lambda _rows, _columns: K, [panels(*arguments)(*only[0])]
 
     def evaluate(noise: Tensor, residual: Tensor, *arguments: Tensor) -> tuple[list[Tensor], Pullback]:
         W = dense_whitener(panels(*arguments), noise)

@@ -41,11 +41,13 @@ def _spread(A: Tensor, group: Tensor, count: int) -> Tensor | None:
     return (A[:, None] * (group[:, None] == torch.arange(count, device=A.device))[..., None]).flatten(1)
 
 
-@opaque("group")
 def grouped_product(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
     """Row i is Aᵢ P[groupᵢ], for A of shape (N, n) and P of shape (G, n, n)."""
-    if len(P) == 1:
-        return product(A, P[0])
+    return product(A, P[0]) if len(P) == 1 else _product_by_group(A, P, group)
+
+
+@opaque("group")
+def _product_by_group(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
     if (spread := _spread(A, group, len(P))) is not None:
         return spread @ P.flatten(0, 1)
     result = A.new_empty(A.shape)
@@ -55,11 +57,8 @@ def grouped_product(A: Tensor, P: Tensor, group: Tensor) -> Tensor:
 
 
 @opaque("group")
-def _gram(A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
-    total, weighted = A.new_zeros(count, A.shape[1], A.shape[1]), A * weight[:, None]
-    if count == 1:
-        add_symmetric_product(total[0], A, weighted)
-        return total
+def _gram_by_group(A: Tensor, weighted: Tensor, group: Tensor, count: int) -> Tensor:
+    total = A.new_zeros(count, A.shape[1], A.shape[1])
     if (spread := _spread(A, group, count)) is not None:
         return (spread.T @ weighted).view_as(total)
     for g, rows in members(group):
@@ -71,7 +70,10 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, A: Tensor, weight: Tensor, group: Tensor, count: int) -> Tensor:
         ctx.save_for_backward(A, weight, group)
-        return _gram(A, weight, group, count)
+        if count > 1:
+            return _gram_by_group(A, A * weight[:, None], group, count)
+        add_symmetric_product((total := A.new_zeros(1, A.shape[1], A.shape[1]))[0], A, A * weight[:, None])
+        return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:

@@ -1,7 +1,7 @@
 """Factorisations, built from matrix products wherever they can be.
 
 On a CPU a product runs several times faster than a triangular solve or a Cholesky factorisation
-of the same size. So factors are kept as inverses, and are found by halving.
+of the same size. So factors are kept as inverses, and large ones are found by halving.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEAF = 128
+_LEAF = 384
 _SPLIT = 192
 _WIDE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 OVERFLOW = "It holds NaN or infinity, so a hyperparameter has overflowed: give it a prior, or fix it."
@@ -47,7 +47,7 @@ def lower_root(A: Tensor) -> Tensor:
 def correlated(K: Tensor, noise: Tensor) -> Tensor:
     """R noise, for some R with RRᵀ = K to ten digits. K may be singular, and is overwritten."""
     K.diagonal().mul_(1 + 1e-10)
-    L, failed = torch.linalg.cholesky_ex(K)
+    L, failed = try_factor(K)
     if not failed:
         return lower_product(L, noise)
     variances, directions = torch.linalg.eigh(K)
@@ -93,18 +93,6 @@ def lower_product(L: Tensor, B: Tensor, transpose: bool = False) -> Tensor:
     return result
 
 
-def triangular_product(L: Tensor, R: Tensor) -> Tensor:
-    """LR where both are lower triangular, with no gradient."""
-    n, h = L.shape[-1], L.shape[-1] // 16 * 8
-    if n < _SPLIT or not L.is_cpu:
-        return L @ R
-    result = L.new_zeros(L.shape)
-    result[..., :h, :h] = triangular_product(L[..., :h, :h], R[..., :h, :h])
-    result[..., h:, h:] = triangular_product(L[..., h:, h:], R[..., h:, h:])
-    result[..., h:, :h] = L[..., h:, :] @ R[..., :h]
-    return result
-
-
 def whitened(K: Tensor, W: Tensor) -> Tensor:
     """KWᵀ for lower-triangular W."""
     return product(K, W.T) if _suits_onednn(K, W) else lower_product(W, K.T).T
@@ -131,30 +119,29 @@ def add_symmetric_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
     return total
 
 
+def try_factor(K: Tensor) -> tuple[Tensor, Tensor]:
+    """L, where LLᵀ = K, and which matrices of (..., n, n) have none. Reads K's lower triangle."""
+    U, failures = torch.linalg.cholesky_ex(K.mT, upper=True)  # LAPACK's layout, which spares a transposing copy
+    return U.mT, failures > 0
+
+
 def try_whitener(K: Tensor) -> tuple[Tensor, Tensor]:
     """L⁻¹, where LLᵀ = K, and which matrices of (n, n) or (G, n, n) have no such L. Reads K's lower triangle."""
-    inverse = K.new_zeros(K.shape)
-
-    def fill(K: Tensor, inverse: Tensor) -> Tensor:
-        n, h = K.shape[-1], K.shape[-1] // 2
-        if n <= _LEAF or not K.is_cpu:
-            L, failures = torch.linalg.cholesky_ex(K)
-            inverse.copy_(solve_lower(L, torch.eye(n, dtype=K.dtype, device=K.device)))
-            return failures
-        first, second = inverse[..., :h, :h], inverse[..., h:, h:]
-        failures = fill(K[..., :h, :h], first)
-        corner = lower_product(first, K[..., h:, :h].mT)  # of L, transposed
-        if K.dim() == 2:
-            rest = add_symmetric_product(K[h:, h:].clone(), corner, -corner)
-        else:
-            rest = torch.baddbmm(K[..., h:, h:], corner.mT, corner, alpha=-1)
-        failures = failures + fill(rest, second)
-        torch.neg(lower_product(second, lower_product(first, corner, True).mT), out=inverse[..., h:, :h])
-        return failures
-
-    if K.dim() == 3 and len(K) == 1:
-        return inverse, fill(K[0], inverse[0])[None] > 0
-    return inverse, fill(K, inverse) > 0
+    n, h = K.shape[-1], K.shape[-1] // 24 * 12
+    if n <= _LEAF or not K.is_cpu:
+        L, failed = try_factor(K)
+        identity = torch.eye(n, dtype=K.dtype, device=K.device)
+        return torch.linalg.solve_triangular(L.mT, identity, upper=True).mT, failed
+    if K.dim() == 3:
+        inverses, failures = zip(*map(try_whitener, K), strict=True)
+        return inverses[0][None] if len(K) == 1 else torch.stack(inverses), torch.stack(failures)
+    first, failed = try_whitener(K[:h, :h])
+    corner = lower_product(first, K[h:, :h].T)  # of L, transposed
+    second, failed_later = try_whitener(add_symmetric_product(K[h:, h:].clone(), corner, -corner))
+    inverse = K.new_zeros(n, n)
+    inverse[:h, :h], inverse[h:, h:] = first, second
+    torch.neg(lower_product(second, lower_product(first, corner, True).T), out=inverse[h:, :h])
+    return inverse, failed | failed_later
 
 
 class _Whitener(torch.autograd.Function):
@@ -177,6 +164,7 @@ class _Whitener(torch.autograd.Function):
             own = lower_product(inverse, grad.mT).mT
             turn = own if turn is None else own + turn
         middle = turn.tril().add_(turn.tril(-1).mT).mul_(-0.5)
+        # In float32, these two products would put an error of 2% of a minibatch's noise in some gradients.
         grad_K = lower_product(inverse, lower_product(inverse, middle, True).mT, True)
         if ctx.share:
             grad_K.diagonal().add_(ctx.share * grad_K.trace())

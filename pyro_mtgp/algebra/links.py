@@ -17,6 +17,8 @@ from .quadrature import NODES, average, gauss_hermite, knee_rule
 from .recording import opaque
 
 _BLOCK = 8192
+_NARROW, _WIDE = 0.35, 0.6
+"""The standard deviations, in widths of the bend, up to which 16 and 32 nodes are right to 3e-7."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,24 @@ class _Curve:
     @opaque("mean")
     def moments(self, mean: Tensor, variance: Tensor) -> Tensor:
         """E[g] and its derivatives in the mean and the variance, (3, N), from vectors."""
-        parts = zip(mean.split(size := block(mean, _BLOCK)), variance.sqrt().split(size), strict=True)
+        if len(mean) <= (size := block(mean, _BLOCK)):
+            return self._block(mean, variance.sqrt())
+        parts = zip(mean.split(size), variance.sqrt().split(size), strict=True)
         return torch.cat([self._block(*part) for part in parts], 1)
 
     def _block(self, mean: Tensor, stddev: Tensor) -> Tensor:
-        x, weights = gauss_hermite(NODES, mean)
-        value, slope = self.value_and_slope(torch.addcmul(mean[:, None], stddev[:, None], x))
-        moments = torch.stack([value @ weights, slope @ weights, slope @ (0.5 * weights * x) / stddev])
-        wide = stddev > 0.6 * self.singularity.imag
+        bend = self.singularity.imag
         if not mean.is_cpu:  # a GPU would sooner do every row than wait to hear which
-            return self._wide(mean, stddev).where(wide, moments)
+            return self._wide(mean, stddev).where(stddev > _WIDE * bend, self._narrow(mean, stddev, NODES))
+        if (stddev <= _NARROW * bend).all():
+            return self._narrow(mean, stddev, NODES // 2)
+        moments, wide = self._narrow(mean, stddev, NODES), stddev > _WIDE * bend
         return moments.masked_scatter(wide, self._wide(mean[wide], stddev[wide])) if wide.any() else moments
+
+    def _narrow(self, mean: Tensor, stddev: Tensor, count: int) -> Tensor:
+        x, weights = gauss_hermite(count, mean)
+        value, slope = self.value_and_slope(torch.addr(mean, x, stddev))
+        return torch.stack([weights @ value, weights @ slope, (0.5 * weights * x) @ slope / stddev])
 
     def _wide(self, mean: Tensor, stddev: Tensor) -> Tensor:
         def at(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import half_log_det, lower_product, triangular_product, try_whitener
+from .linalg import half_log_det, lower_product, solve_lower, try_factor
 
 
 class _StandardKL(torch.autograd.Function):
@@ -40,7 +40,7 @@ def natural_step(L: Tensor, grad_m: Tensor, grad_L: Tensor, size: Tensor | float
     def attempt(sizes: Tensor) -> tuple[Tensor, Tensor]:
         precision = sizes * H
         precision.diagonal(dim1=-2, dim2=-1).add_(1.0)
-        return try_whitener(precision)
+        return try_factor(precision)
 
     sizes = L.new_zeros(len(L), 1, 1) + size
     root, failed = attempt(sizes)
@@ -50,5 +50,5 @@ def natural_step(L: Tensor, grad_m: Tensor, grad_L: Tensor, size: Tensor | float
         safe = 0.5 / (1e-12 * curvatures[:, -1].abs() - curvatures[:, 0].clamp(max=0))
         sizes = safe[:, None, None].minimum(sizes / 2).where(failed[:, None, None], sizes)
         root, _ = attempt(sizes)
-    L = triangular_product(L, root.flip(-2, -1).mT)
+    L = solve_lower(root, L.flip(-1).mT).mT.flip(-1)
     return -(sizes * grad_m[:, None].bmm(L).bmm(L.mT))[:, 0], L

@@ -1,5 +1,6 @@
 """Natural gradients for Pyro's SVI."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from ..algebra.natural import natural_step
+from ..algebra.shortcut import PATIENCE
+from ..algebra.tape import Taped
 from ..processes.prior import total
 from ..processes.sites import constraint_of
 from ..processes.variational import Factor
@@ -32,6 +35,7 @@ class NaturalGradient(PyroOptim):
         super().__init__(torch.optim.Adam, {"lr": adam_lr})
         self.lr, self.adam_lr = lr, adam_lr
         self.beta2 = 0.999
+        self._natural_step = Taped(natural_step, PATIENCE)
         self._moments: dict[Tensor, dict[str, Tensor]] = {}
         self._last: dict[Tensor, dict[str, Tensor]] = {}
         """For each L: the last change of its m, the L before that, and the slope of the loss along that change."""
@@ -48,8 +52,8 @@ class NaturalGradient(PyroOptim):
     def step(self, params: Iterable[Tensor], lr: Any, adam_lr: Any) -> None:
         """At these rates, which may be tensors."""
         pairs, others = split_parameters(params)
-        sums = [p.grad.sum() for p in others + [p for m, L, _ in pairs for p in (m, L)] if p.grad is not None]
-        finite = not sums or bool(total(sums).isfinite())
+        grads: Any = [p.grad for p in others + [p for m, L, _ in pairs for p in (m, L)]]
+        finite = not grads or bool(total([grad.sum() for grad in grads]).abs() < math.inf)
         for m, L, _ in pairs:
             if L not in self._last:
                 self._last[L] = self._started(L, change=torch.zeros_like(m), earlier=L.clone(), slope=m.new_zeros(()))
@@ -71,7 +75,7 @@ class NaturalGradient(PyroOptim):
         return bool((m.grad * change).sum() > (-100 * slope).clamp(min=1))
 
     def _step_q(self, m: Any, L: Any, overlap: int, lr: Any) -> None:
-        change, new_L = natural_step(L, m.grad, L.grad, lr)
+        change, new_L = self._natural_step(L, m.grad, L.grad, torch.as_tensor(lr, dtype=L.dtype, device=L.device))
         if overlap > 1:  # blocks move at once, and each would make up the whole residual of the rows that they share
             change = change / (m.new_full((), overlap / 1.5) * lr).clamp(min=1)
         for kept, value in zip(self._last[L].values(), (change, L.data, (m.grad * change).sum()), strict=True):

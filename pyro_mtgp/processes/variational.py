@@ -56,8 +56,9 @@ class _Cancelling:
     def log_prob(self, value: Tensor) -> Tensor:
         return self._memo["log_prob"] if value is self._memo.get("held") else self._log_density(value)
 
+    @torch.no_grad()
     def hold(self, value: Tensor) -> Tensor:
-        self._memo.update(held=value, log_prob=self._log_density(value).detach())
+        self._memo.update(held=value, log_prob=self._log_density(value))
         return self._memo["log_prob"]
 
 
