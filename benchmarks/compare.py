@@ -1,7 +1,7 @@
 """Times us beside the peers, and prints Markdown tables: python benchmarks/compare.py [PART | JOB ...]
 
-The parts are step, predict, draws, single, fit and sample, and a job is such as svgp:step. The libraries take
-turns on each job for several rounds, since a shared machine drifts. fit and sample read their data from $DATA.
+The parts are step, predict, draws, functions, single, fit and sample, and a job is such as svgp:step. The libraries
+take turns on each job for several rounds, since a shared machine drifts. fit and sample read their data from $DATA.
 """
 
 import argparse
@@ -24,12 +24,15 @@ JOBS = {
     "step": list(workloads.STEPS),
     "predict": ["svgp", "svgp-million", "lmc", "collapsed", "kronecker", "heterotopic", "exact-small"],
     "draws": ["svgp", "collapsed", "heterotopic"],
+    "functions": ["svgp", "svgp-million"],
 }
 
 
 def supports(library, job):
     name, kind = job.split(":")
     w = workloads.STEPS[name]
+    if kind == "functions":
+        return library in ("ours", "jax")
     if library == "jax":  # its collapsed model keeps no cache to predict from
         return "T" not in w and (kind == "step" or "B" in w)
     return not (library == "gpflow" and "grid" in w)

@@ -69,6 +69,8 @@ def stock(w):
 
 @torch.no_grad()
 def predict(f, X, task, kind):
+    if kind == "functions":
+        return f.draw_functions(100)(X, task).sum().item()
     values = f(X, task)
     return (values.sample([100]) if kind == "draws" else values.mean + values.variance).sum().item()
 

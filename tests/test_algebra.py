@@ -50,7 +50,7 @@ def test_probit_adjoint():
     both_orders(lambda m, s: links.expected_log_ndtr(m, s.exp()), random(5), random(5))
 
 
-@pytest.mark.parametrize("shape", [(131,), (601,), (1, 530), (3, 270)])
+@pytest.mark.parametrize("shape", [(131,), (601,), (1, 530), (3, 400)])
 def test_halving_gives_the_plain_results(shape):
     A = random(*shape, shape[-1])
     K, weights = spd(A / 20), torch.randn_like(A)
@@ -94,6 +94,31 @@ def test_probit_is_right_in_both_tails(mean):
 
     close(value, expect(special.log_ndtr), 1e-7)
     close(m.grad, expect(lambda f: np.exp(stats.norm.logpdf(f) - special.log_ndtr(f))), 1e-7)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.349, 0.351, 0.599, 0.601])
+@pytest.mark.parametrize(
+    ("curve", "g"),
+    [
+        (links.expected_log_ndtr, special.log_ndtr),
+        (links.expected_log_sigmoid, special.log_expit),
+        (links.expected_sigmoid, special.expit),
+        (links.expected_log1p_square, lambda f: np.log1p(f**2)),
+    ],
+)
+def test_each_rule_is_right_up_to_where_the_next_takes_over(curve, g, share):
+    mean, stddev, e = np.linspace(-6, 6, 49), share * curve.singularity.imag, np.linspace(-12, 12, 2001)
+    want = integrate.trapezoid(g(mean[:, None] + stddev * e) * stats.norm.pdf(e), e)
+    np.testing.assert_allclose(curve(torch.tensor(mean), torch.tensor(stddev).double() ** 2), want, 1e-7, 3e-7)
+
+
+@pytest.mark.parametrize("size", [1, 11, 35, 36, 53, 54, 71, 100, 800])
+def test_moments_in_strips_are_the_plain_ones(size):
+    A, weights, P = random(7, size), random(1, size), spd(random(1, size, size))
+    with torch.no_grad():
+        mean, variance = grouped.moments(A, weights, P, torch.zeros(7).long())
+        close(mean, A @ weights[0])
+        close(variance, (A @ P[0] @ A.T).diagonal())
 
 
 @pytest.mark.parametrize("noise", [1e-6, 1e-2, 10.0])

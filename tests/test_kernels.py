@@ -47,6 +47,17 @@ def test_random_features_have_the_kernel_as_their_covariance(kernel, truth):
     np.testing.assert_allclose(phi @ phi.T / 200_000, K, atol=0.02 * K.max())
 
 
+@pytest.mark.parametrize("name", dense.PROFILES)
+def test_one_set_of_features_has_the_little_variance_that_dense_data_leave(name):
+    X, new, k = np.linspace(-2, 2, 21)[:, None], np.linspace(-1.9, 1.9, 20)[:, None], dense.stationary(name, 1.0, 1.0)
+    gain = np.linalg.solve(k(X, X) + 1e-6 * np.eye(21), k(X, new)).T
+    want = 1 - (gain * k(new, X)).sum(1) - 1e-6 * (gain**2).sum(1)
+    for _ in range(5):
+        phi = getattr(mt, name)().features(1024, torch.tensor(X))
+        left = phi(torch.tensor(new)).numpy() - gain @ phi(torch.tensor(X)).numpy()
+        np.testing.assert_allclose((left**2).mean(1), want, rtol=0.3)
+
+
 @pytest.mark.parametrize("name", [*dense.PROFILES, "periodic"])
 def test_an_offset_costs_no_digits(name):
     kernel, X = PAIRS[name][0], torch.randint(-200, 200, (9, 3)).double() / 64

@@ -60,6 +60,22 @@ def test_python_soon_stops_running(name):
     assert len(calls) < 25
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_replay_gives_the_same_bits(dtype):
+    def arithmetic(x, i):
+        y = (0.1 * x + x.T / 3 - 0.7) ** 2 / x[0].abs()
+        z = (1 - y).neg_().div_(x[0, 0]).add_(i, alpha=2) * CONSTANT.sum()
+        return [y, z, z.sum(), z.mean(0), (y > 0.3) & (y != y) | (i < 2), i * 1.5, i // 2, z.sqrt(), 1 / (0 * y)]
+
+    inputs = [(torch.randn(9, 9, dtype=dtype), torch.randint(5, (9,))) for _ in range(3)]
+    again = replay(recording.record(arithmetic, *inputs[0])[1])
+    results = [again(*each) for each in inputs]  # all are kept, so one that shared the tape's memory would show
+    torch.testing.assert_close(results, [arithmetic(*each) for each in inputs], rtol=0, atol=0, equal_nan=True)
+    for other in inputs[0][0][:1], inputs[0][0].half():
+        with pytest.raises(Missed):
+            again(other, inputs[0][1])
+
+
 def test_a_guard_fails_on_the_other_branch():
     again = replay(recording.record(FUNCTIONS["a branch"], CONSTANT)[1])
     torch.testing.assert_close(again(2 * CONSTANT)[0], (2 * CONSTANT).sin())

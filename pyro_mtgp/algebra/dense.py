@@ -54,7 +54,7 @@ def dense_log_density(
 
     Its gradient in K is ½(ααᵀ - K⁻¹), with α = K⁻¹ residual, so the factorisation is never differentiated.
     """
-    if len(only := list(_lower_panels(noise))) == 1:  # one panel is cheaper to keep than to find again
+    if whole := len(only := list(_lower_panels(noise))) == 1:  # one panel is cheaper to keep than to find again
         panels, arguments = lambda K: lambda _rows, _columns: K, [panels(*arguments)(*only[0])]
 
     def evaluate(noise: Tensor, residual: Tensor, *arguments: Tensor) -> tuple[list[Tensor], Pullback]:
@@ -66,7 +66,8 @@ def dense_log_density(
             for rows, columns in _lower_panels(noise):
                 below = W[rows.start :]
                 # Entries left of the panel's diagonal square stand for their mirror images too.
-                grad = (below[:, rows].T @ below[:, columns]).addr_(alpha[rows], alpha[columns], beta=-1).mul_(scale)
+                inverse = lower_product(W, W, True) if whole else below[:, rows].T @ below[:, columns]
+                grad = inverse.addr_(alpha[rows], alpha[columns], beta=-1).mul_(scale)
                 diagonal.append(grad[:, rows].mul_(0.5).diagonal().clone())
                 if any(leaf.requires_grad for leaf in leaves[2:]):
                     with torch.enable_grad():

@@ -9,7 +9,6 @@ from torch import Tensor
 from .linalg import add_symmetric_product, product, strips, whitened
 from .recording import opaque
 
-
 row_dot = torch.linalg.vecdot
 
 

@@ -136,9 +136,9 @@ def kronecker_log_density(B: Tensor, K: Tensor, Y: Tensor, missing: Tensor) -> T
         A = factors.solve(Y)
 
         def pullback(grads: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
-            (across, along), half = factors.log_det_gradients(), float(grads[0]) / 2
+            (across, along), half = factors.log_det_gradients(), grads[0] / 2
             leaves[0].grad = half * (A @ K @ A.T - across)
-            leaves[1].grad = along.addmm_(A.T, B @ A, beta=-half, alpha=half)
+            leaves[1].grad = along.addmm_(A.T, B @ A, beta=-1).mul_(half)
             leaves[2].grad = -2 * half * A
 
         observed = Y.numel() - len(factors.tasks)

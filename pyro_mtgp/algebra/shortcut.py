@@ -96,7 +96,7 @@ class Shortcut:
         sloped = [x.requires_grad for x in inputs]
         if not (torch.is_grad_enabled() and any(sloped) and may_tape(inputs)):
             return None
-        key = key, sloped, inputs[0].device
+        key = key, tuple(sloped), inputs[0].device
         if self.tape is None or self.tape.credit < 0:
             self.tape, self.wait = None, self.wait - 1
             if self.wait < 0 and sum(x.nbytes for x in inputs) < MAX_BYTES / 16:

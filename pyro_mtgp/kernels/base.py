@@ -1,6 +1,5 @@
 """What every input kernel is, and how kernels add and multiply."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -125,9 +124,3 @@ class Sum(Combination):
 
 class Product(Combination):
     symbol, join = " * ", operator.mul
-
-
-def fourier_features(frequencies: Tensor, variance: Tensor) -> Features:
-    """√(2 variance) cos(ωᵀx + phase), for `frequencies` ω of shape (F, D) drawn from a kernel's spectrum."""
-    phases = frequencies.new_empty(len(frequencies)).uniform_(0, 2 * math.pi)
-    return lambda X: (2 * variance).sqrt() * (X @ frequencies.T + phases).cos()

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import Chi2
 
 from ..algebra.radial import GAUSSIAN, MATERN12, MATERN32, MATERN52, Profile, radial
-from .base import Features, Kernel, fourier_features
+from ..algebra.spectrum import fourier_features
+from .base import Features, Kernel
 from .hyper import hyper, shaped
 
 
@@ -77,12 +77,8 @@ class Stationary(Kernel):
 
     def features(self, count: int, like: Tensor) -> Features:
         points, lengthscale = self.embed(like)
-        frequencies = like.new_empty(count, points.shape[1]).normal_() / lengthscale
-        if math.isfinite(self.smoothness):  # Matérn's spectrum is Student's t with 2ν degrees of freedom
-            freedom = like.new_tensor(2 * self.smoothness)
-            frequencies = frequencies * (freedom / Chi2(freedom).sample((count, 1))).sqrt()
-        phi, centre = fourier_features(frequencies, self.variance), points.detach().mean(0)
-        return lambda X: phi(self.embed(X)[0] - centre)
+        phi, centre = fourier_features(count, self.smoothness, self.variance, points), points.detach().mean(0)
+        return lambda X: phi((self.embed(X)[0] - centre) / lengthscale)
 
 
 class SquaredExponential(Stationary):

@@ -68,9 +68,7 @@ class CollapsedGP(InducedProcess, JointProcess):
     def cost(self, prior: Prior, rows: Rows) -> float:
         return sum(collapsed_cost(self, len(rows.task)))
 
-    def _optimal(
-        self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool
-    ) -> tuple[Factors, Optimal, Tensor]:
+    def _optimal(self, prior: Prior, rows: Rows, residual: Tensor, tighter: bool) -> tuple[Factors, Optimal, Tensor]:
         """Lz⁻¹ for each term, the optimal q(u), and the sum over rows that the bound subtracts half of."""
         terms, factors, weight = prior.terms, Factors(prior, self.jitter), 1 / rows.noise
         signal = weight * prior.variance(rows.X, rows.task)

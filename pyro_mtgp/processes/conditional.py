@@ -286,14 +286,15 @@ class Conditional:
         mean, covariance = self._in_blocks(block, X, task, self.v.shape[-1])
         return self.prior.shifted(mean, X.repeat_interleave(task.shape[1], 0), task.flatten()), covariance
 
-    def draw(self) -> Tensor:
-        """A draw of v."""
-        return self.v if self.q is None else self.v + self.q.colour(torch.randn_like(self.v))
+    def draw(self, *shape: int) -> Tensor:
+        """Draws of v, (*shape, JM)."""
+        v = self.v.expand(*shape, *self.v.shape)
+        return v if self.q is None else v + self.q.colour(torch.randn_like(v))
 
-    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """A whole function: a draw from the prior, moved to pass through a draw of u (Wilson et al. 2020)."""
+    def draw_functions(self, count: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Draws from the prior, each moved to pass through a draw of u (Wilson et al. 2020)."""
         prior = self.prior
-        v, latent, weights = self.draw(), prior.draw_latent(prior.Z), []
+        v, latent, weights = self.draw(count), prior.draw_latent(count, prior.Z), []
         for term, W, part, at_Z in zip(prior.terms, self.whiteners, self.split(v), latent(prior.Z), strict=True):
             jitter = (solve_lower(W, torch.eye(len(W)).to(W)).square().sum(1) - term.kernel.diagonal(prior.Z)).abs()
             weights.append((part - (at_Z + jitter.sqrt() * torch.randn_like(at_Z)) @ W.T) @ W)

@@ -88,11 +88,12 @@ class ExactPosterior:
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor:
         return self.prior.covariance(X, task, *others) - self.solver.explained_between(X, task, *others)
 
-    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """A draw from the prior, moved by the posterior mean of its own error (Wilson et al. 2020)."""
-        prior, solver, latent = self.prior, self.solver, self.prior.draw_latent(self.solver.inputs)
+    def draw_functions(self, count: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Draws from the prior, each moved by the posterior mean of its own error (Wilson et al. 2020)."""
+        prior, solver, latent = self.prior, self.solver, self.prior.draw_latent(count, self.solver.inputs)
         drawn = total([t.mix(values) for t, values in zip(prior.terms, latent(solver.inputs), strict=True)])
-        noisy = drawn[solver.cells.task, solver.cells.input] + solver.noise.sqrt() * torch.randn_like(solver.noise)
+        drawn = drawn[:, solver.cells.task, solver.cells.input]
+        noisy = drawn + solver.noise.sqrt() * torch.randn_like(drawn)
         shift = solver.interpolant(solver.solve(self.residual - noisy))
         return lambda X, task: prior.mean(X, task) + prior.mix(latent(X), task) + shift(X, task)
 

@@ -15,6 +15,8 @@ from .matrix import LatentMatrix
 from .prior import FEATURES, Prior
 
 _BLOCK_ELEMENTS = 2**19
+_SHARING = 128
+"""Drawn functions that have the same random features, whose error is small beside the scatter of so few draws."""
 
 
 def blocks(fn: Callable[[Tensor, Tensor], Sequence[Tensor]], X: Tensor, task: Tensor, width: int) -> Sequence[Tensor]:
@@ -36,7 +38,7 @@ class Particle(Protocol):
 
     def covariance(self, X: Tensor, task: Tensor, *others: Tensor) -> Tensor: ...
 
-    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]: ...
+    def draw_functions(self, count: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,12 +111,13 @@ class LatentFunction:
     def draw_functions(self, count: int) -> Callable[..., Tensor]:
         """Draws whole functions. The result maps (X, task) to (count, N), and is differentiable in X."""
         like = self.single().prior.terms[0].W.new_zeros(1, self.width)
-        functions = [self.single().draw_function(like) for _ in range(require_count(count, "count"))]
+        starts = range(0, require_count(count, "count"), _SHARING)
+        groups = [self.single().draw_functions(min(_SHARING, count - start), like) for start in starts]
 
         def evaluate(X: Any, task: Any = None) -> Tensor:
             X = as_inputs(X, width=self.width, like=like)
             task = as_tasks(task, X, self.num_tasks)
-            return blocks(lambda *rows: [torch.stack([f(*rows) for f in functions])], X, task, FEATURES)[0]
+            return blocks(lambda *rows: [torch.cat([f(*rows) for f in groups])], X, task, FEATURES)[0]
 
         return evaluate
 

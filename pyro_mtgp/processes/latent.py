@@ -71,7 +71,7 @@ class Latent:
             (covariance := self._rough_covariance()).diagonal().copy_(self.variance)
             noise = correlated(covariance, self.mean.new_empty(count, rows).normal_().T).T
         else:
-            noise = self.deviation(lambda f, X, task: torch.cat([f.draw_functions(1)(X, task) for _ in range(count)]))
+            noise = self.deviation(lambda f, X, task: f.draw_functions(count)(X, task))
         return (self.mean + noise).reshape(*sample_shape, rows)
 
     @torch.no_grad()

@@ -20,7 +20,7 @@ from .means import FunctionMean, as_mean
 from .sites import Sites, register_module
 
 FEATURES = 1024
-"""Random features in one drawn function. Each draw has its own, so the draws' covariance is exact."""
+"""Random features in one drawn function."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,13 @@ class Prior:
 
     def flattened(self) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Prior]]:
         """The tensors that the covariance reads, and a function from others like them to a prior of zero mean."""
-        paths, recipes = [path for path in self.values if not path.startswith("mean.")], {"kernel.": self.recipes["kernel."]}
-        return [self.values[path] for path in paths], lambda others: Prior(recipes, dict(zip(paths, others, strict=True)))
+        paths, recipes = (
+            [path for path in self.values if not path.startswith("mean.")],
+            {"kernel.": self.recipes["kernel."]},
+        )
+        return [self.values[path] for path in paths], lambda others: Prior(
+            recipes, dict(zip(paths, others, strict=True))
+        )
 
     def mean(self, X: Tensor, task: Tensor) -> Tensor | float:
         return self.recipes["mean."].bind(self.values, "mean.")(X, task) if "mean." in self.recipes else 0.0
@@ -78,16 +83,16 @@ class Prior:
         """The covariance of the tasks at one input, (T, T), averaged over the rows of X."""
         return total([t.B * t.kernel.diagonal(X).mean() for t in self.terms])
 
-    def draw_latent(self, like: Tensor) -> Callable[[Tensor], list[Tensor]]:
-        """Draws every latent function. The result maps X to their values, (J_q, N) for each term."""
+    def draw_latent(self, count: int, like: Tensor) -> Callable[[Tensor], list[Tensor]]:
+        """Draws every latent function. The result maps X to their values, (count, J_q, N) for each term."""
         draws = [
-            (t.kernel.features(FEATURES, like), like.new_empty(t.size, FEATURES).normal_() / FEATURES**0.5)
+            (t.kernel.features(FEATURES, like), like.new_empty(count, t.size, FEATURES).normal_() / FEATURES**0.5)
             for t in self.terms
         ]
         return lambda X: [weights @ features(X).T for features, weights in draws]
 
-    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        latent = self.draw_latent(like)
+    def draw_functions(self, count: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        latent = self.draw_latent(count, like)
         return lambda X, task: self.mean(X, task) + self.mix(latent(X), task)
 
     def mix(self, latent: list[Tensor], task: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..algebra.dense import NOISE_TOO_SMALL
@@ -52,7 +51,7 @@ class Updated:
         gain = self._gain(X, task)
         return self.before.covariance(X, task, *others) - gain.T @ (self._gain(*others) if others else gain)
 
-    def draw_function(self, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        drawn = self.before.draw_function(like)
-        error = self.W @ (self.readings - drawn(self.X, self.task) - self.noise.sqrt() * torch.randn_like(self.noise))
+    def draw_functions(self, count: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        drawn, noise = self.before.draw_functions(count, like), like.new_empty(count, len(self.noise)).normal_()
+        error = (self.readings - drawn(self.X, self.task) - self.noise.sqrt() * noise) @ self.W.T
         return lambda X, task: drawn(X, task) + error @ self._gain(X, task)

@@ -109,15 +109,16 @@ class TablePosterior(Posterior):
 
     def draw_functions(self, count: int) -> Callable[..., Tensor]:
         """Draws whole latent functions, as a map from (X, task) to (count, ...) that is differentiable in X."""
-        chosen = torch.randint(self._count, (require_count(count, "count"),)).sort().values
-        functions = [self.function(draw).draw_functions(1) for draw in chosen.tolist()]
-        functions = [functions[i] for i in torch.randperm(count)]
+        chosen, order = torch.randint(self._count, (require_count(count, "count"),)), torch.randperm(count)
+        draws, times = (x.tolist() for x in chosen.unique(return_counts=True))
+        functions = [self.function(draw).draw_functions(n) for draw, n in zip(draws, times, strict=True)]
 
         def evaluate(X: Any, task: Any = None) -> Tensor:
             rows, shape = replace(self.model.schema, takes={}, constants={}).new_rows(X, task)
             outputs = self.model.responses.outputs(rows.task)
             X = X.reshape(len(X), -1) if isinstance(X, Tensor) else rows.X  # a tensor keeps its graph
             X = X.repeat_interleave(outputs.numel() // len(X), 0)
-            return torch.cat([f(X, outputs.flatten()) for f in functions]).reshape(count, *shape, *outputs.shape[1:])
+            values = torch.cat([f(X, outputs.flatten()) for f in functions])[order]
+            return values.reshape(count, *shape, *outputs.shape[1:])
 
         return evaluate
