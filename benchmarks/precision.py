@@ -18,6 +18,7 @@ def problem(columns, kernel, noise, tasks, rows=20_000, inducing=100):
     y, inputs = f + (noise or 0.3) * torch.randn(rows), [kernel(torch.ones(columns)) for _ in range(2)]
     Z = torch.cartesian_prod(*[torch.linspace(-2.5, 2.5, 10).double()] * 2) if columns == 2 else X[:inducing]
     gp = mt.SparseGP("f", mt.LMC(inputs, tasks, 1, diagonal=None) if tasks > 1 else inputs[0], Z)
+    gp.shortcut = None  # a tape would go on in the precision in which it was recorded
 
     def model(i):
         f = gp()

@@ -33,6 +33,7 @@ if __name__ == "__main__":
     print({dtype: f"{rate / 1e9:.0f} GFLOP/s" for dtype, rate in rates.items()})
     for name in list(workloads.STEPS)[:6]:
         svi, _ = with_pyro_mtgp.stock(workloads.synthetic(name))
+        seconds(svi.step)  # by when it has its tapes
         step = seconds(svi.step)
         with Products() as counted:
             svi.step()
