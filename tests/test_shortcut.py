@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import problems
 import pyro
@@ -140,6 +141,34 @@ def test_a_users_kernel_always_runs():
         before = losses(svi := svi_of(model_of(mt.GP("f", mt.ICM(kernel, 3)))))[-1]
         scale.fill_(100)
         assert svi.step() > before + 5
+
+
+def test_threads_may_share_a_gp():
+    gp = mt.GP("f", KERNELS["icm"]())
+    marginal, ys = gp.marginal(X, TASK, noise=0.1), [Y * i for i in range(8 * STEPS)]
+    with torch.no_grad():
+        want = [marginal.log_prob(y) for y in ys]
+    with ThreadPoolExecutor(4) as pool:
+        close(torch.stack(list(pool.map(marginal.log_prob, ys))), want)
+    assert in_use(gp)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("task", [TASK, torch.arange(3).expand(len(X), 3)], ids=["vector", "matrix"])
+@pytest.mark.parametrize("coupled", [False, True])
+def test_a_look_at_f_without_a_graph_changes_no_gradient(mode, task, coupled):
+    def gradients(look):
+        f = gp.posterior(gp.guide, coupled=coupled)
+        with mode():
+            look(f)
+        values = f(X, task)
+        return torch.autograd.grad((values.mean + values.variance).sum(), parameters)
+
+    gp = mt.SparseGP("f", KERNELS["icm"](), Z)
+    gp.posterior(gp.guide, coupled=coupled)
+    problems.jiggle()
+    parameters = [p for _, p in pyro.get_param_store().named_parameters()]
+    torch.testing.assert_close(gradients(lambda f: (f.loadings, f.u, f(X, task))), gradients(lambda f: None))
 
 
 def test_a_gp_with_a_tape_can_be_copied():

@@ -10,6 +10,7 @@ from pyro_mtgp.algebra.replay import replay
 from pyro_mtgp.algebra.tape import Taped
 
 CONSTANT = torch.linspace(1, 2, 6).double()
+RECURRENT = torch.nn.LSTM(1, 2)
 
 
 def in_place(x):
@@ -39,6 +40,11 @@ FUNCTIONS = {
     "a new tensor, by the old name": lambda x: [x + torch.Tensor([-5.0 * (x[0] > 1.5)])],
     "a split": lambda x: [CONSTANT.tensor_split(1 + (x[:1] > 1.5).long())[1].sum() + x],
     "counts": lambda x: [(x > 1.5).unique(return_counts=True)[1].double().mean() + x],
+    "a complex number": lambda x: [(1j * x).exp().real],
+    "a Fourier transform": lambda x: [torch.fft.irfft(torch.fft.rfft(x).conj() * torch.fft.rfft(x * x))],
+    "a Python bool": lambda x: [((x > 0) & True).double()],
+    "a sparse matrix": lambda x: [torch.sparse.mm(CONSTANT.diag().to_sparse(), x[:, None])],
+    "a recurrent network": lambda x: [RECURRENT(x.float()[:, None])[0]],
     "NumPy": lambda x: [torch.from_numpy(np.sort(x.numpy()))],
 }
 

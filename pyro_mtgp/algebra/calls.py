@@ -52,7 +52,7 @@ def repeated(op: Any, args: Sequence[Any], kwargs: dict[str, Any], results: list
 
 
 def _number(value: Any, beside: Tensor) -> Any:
-    exact = beside.dtype in (torch.float32, torch.float64)
+    exact = beside.dtype in (torch.float32, torch.float64) and not isinstance(value, complex)
     return torch.tensor(value, dtype=beside.dtype, device="cpu") if exact else value
 
 
@@ -71,8 +71,10 @@ def _by_numpy(name: str, args: list[Any], out: Tensor) -> Step | None:
         return None
     if dtypes not in ([{torch.bool}] if name.startswith("bitwise") else [{torch.float64}, {torch.float32}]):
         return None
-    arrays = [(x if isinstance(x, Tensor) else _number(x, args[0])).numpy() for x in (*args, out)]
-    return partial(_UFUNCS[name], *arrays)
+    operands = [x if isinstance(x, Tensor) else _number(x, args[0]) for x in (*args, out)]
+    if not all(isinstance(x, Tensor) for x in operands):
+        return None
+    return partial(_UFUNCS[name], *(x.numpy() for x in operands))
 
 
 def _copied(call: Step, results: list[Tensor | None]) -> None:

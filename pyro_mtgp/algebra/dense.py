@@ -47,6 +47,10 @@ def dense_explained(W: Tensor, cross: Tensor) -> Tensor:
     return row_dot(white := lower_product(W, cross.T).T, white)
 
 
+def _as_found(K: Tensor) -> Panel:
+    return lambda _rows, _columns: K
+
+
 def dense_log_density(
     panels: Callable[..., Panel], arguments: Sequence[Tensor], noise: Tensor, residual: Tensor
 ) -> Tensor:
@@ -54,8 +58,9 @@ def dense_log_density(
 
     Its gradient in K is ½(ααᵀ - K⁻¹), with α = K⁻¹ residual, so the factorisation is never differentiated.
     """
-    if whole := len(only := list(_lower_panels(noise))) == 1:  # one panel is cheaper to keep than to find again
-        panels, arguments = lambda K: lambda _rows, _columns: K, [panels(*arguments)(*only[0])]
+    whole = len(list(_lower_panels(noise))) == 1
+    if whole:  # one panel is cheaper to keep than to find again
+        panels, arguments = _as_found, [panels(*arguments)(slice(None), slice(None))]
 
     def evaluate(noise: Tensor, residual: Tensor, *arguments: Tensor) -> tuple[list[Tensor], Pullback]:
         W = dense_whitener(panels(*arguments), noise)

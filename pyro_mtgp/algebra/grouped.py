@@ -136,12 +136,16 @@ def moments(A: Tensor, weights: Tensor, P: Tensor, group: Tensor, frame: Frame |
     """
     if torch.is_grad_enabled() or frame or len(P) > 1 or not A.is_cpu:
         return _Moments.apply(A, weights, P, frame, group)
-    # With no adjoint to serve, P's lower triangle in strips is enough. The weights ride along in the last one.
-    rows, quadratic = torch.cat([P[0], weights]), A.new_zeros(len(A))
-    for part in strips(len(rows), 36):
-        own = A[:, part]
-        strip = rows[part.start : part.stop + (part.start - part.stop) % 12, : part.stop]  # with rows to spare
-        strip[: own.shape[1], : part.start] *= 2
+    return _moments_in_strips(A, weights, P[0])
+
+
+def _moments_in_strips(A: Tensor, weights: Tensor, P: Tensor) -> tuple[Tensor, Tensor]:
+    """With no adjoint to serve, P's lower triangle is enough. The weights, (1, n), ride along as its last row."""
+    stacked, quadratic = torch.cat([P, weights]), A.new_zeros(len(A))
+    for part in strips(len(stacked), 36):
+        own, spare = A[:, part], (part.start - part.stop) % 12  # spare rows round the first strip up, and go unread
+        strip, width = stacked[part.start : part.stop + spare, : part.stop], own.shape[1]
+        strip[:width, : part.start] *= 2  # for their mirror images
         pull = A[:, : part.stop] @ strip.T
-        quadratic += pull[:, : own.shape[1]].mul_(own).sum(1)
+        quadratic += pull[:, :width].mul_(own).sum(1)
     return pull[:, -1].clone(), quadratic

@@ -61,6 +61,12 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.run(op, args, kwargs or {})
 
+    def _view(self, x: Tensor) -> View | None:
+        if x.layout == torch.strided and not (x.is_complex() or x.is_neg()):
+            return View(x)
+        self.room = -1  # its storage alone does not give its values
+        return None
+
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if getattr(op, "namespace", "") == "c10d":  # a replay that missed would send its message twice
             self.room = -1
@@ -68,8 +74,8 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         self.paused = True
         try:
-            arguments = tree_map_only(Tensor, View, (args, kwargs))
-            found = tree_map_only(Tensor, View, result := op(*args, **kwargs))
+            arguments = tree_map_only(Tensor, self._view, (args, kwargs))
+            found = tree_map_only(Tensor, self._view, result := op(*args, **kwargs))
         finally:
             self.paused = False
         reads, mutated = _storages(arguments), set()
@@ -148,7 +154,7 @@ def fresh(x: Tensor) -> Tensor:
 
 
 def record(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> tuple[Sequence[Tensor], Recording | None]:
-    """The function's results, and its recording unless that is too large."""
+    """The function's results, and its recording unless that is too large or cannot be replayed."""
     inputs = tuple(map(fresh, inputs))
     views = [View(x) for x in inputs]
     with _Readers(), _Recorder(views) as recorder:

@@ -94,9 +94,12 @@ def _place(calls: list[Call], memory: _Memory, kept: set[int]) -> list[_Placed]:
 
 
 def _run(steps: list[Step]) -> None:
-    with np.errstate(all="ignore"), torch.inference_mode():
-        for step in steps:
-            step()
+    try:
+        with np.errstate(all="ignore"), torch.inference_mode():
+            for step in steps:
+                step()
+    except Exception as error:  # the function itself runs next, and raises again if the fault is its own
+        raise Missed from error
 
 
 def _runner(placed: list[_Placed], inputs: list[Tensor]) -> Step:
@@ -141,6 +144,8 @@ def in_stages(recording: Recording, *sizes: tuple[int, int]) -> list[Replay]:
         end = next((i for i, each in enumerate(placed) if each.call.reads & later), len(placed))
         stages.append(Replay(own, _runner(placed[:end], own), [memory.tensor(x) for x in outputs[:given]]))
         placed, outputs = placed[end:], outputs[given:]
+        if placed:  # capturing the next stage runs it, and unwritten memory could hold any index
+            stages[-1].run()
     return stages
 
 

@@ -5,7 +5,8 @@ Stock SVI and MCMC run the user's model in Python at every step, so only parts o
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import Lock
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class _Tape:
     holds: object = None
     """The call whose intermediate values are in its memory."""
     credit: int = _CREDIT
+    lock: Lock = field(default_factory=Lock)
 
 
 def _recorded(key: Hashable, function: Function, inputs: Sequence[Tensor]) -> _Tape | None:
@@ -57,24 +59,27 @@ def _recorded(key: Hashable, function: Function, inputs: Sequence[Tensor]) -> _T
 
     if (recording := record(both, *inputs, *map(torch.ones_like, outputs))[1]) is None:
         return None
-    forward, backward = in_stages(recording, (len(inputs), len(outputs)), (len(outputs), sum(reached)))
-    return _Tape(key, forward, backward, reached)
+    with suppress(Missed):
+        forward, backward = in_stages(recording, (len(inputs), len(outputs)), (len(outputs), sum(reached)))
+        return _Tape(key, forward, backward, reached)
+    return None
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: _Tape, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.tape, ctx.function = tape, function
-        tape.holds = ctx.call = object()
         ctx.save_for_backward(*inputs)
-        return tuple(tape.forward(*inputs))
+        with tape.lock:
+            tape.holds = ctx.call = object()
+            return tuple(tape.forward(*inputs))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tape, inputs = ctx.tape, ctx.saved_tensors
-        if tape.holds is ctx.call and not torch.is_grad_enabled():
-            tape.holds = None
-            with suppress(Missed):
+        with tape.lock, suppress(Missed):
+            if tape.holds is ctx.call and not torch.is_grad_enabled():
+                tape.holds = None
                 found = iter(tape.backward(*grads))
                 return None, None, *(next(found) if reached else None for reached in tape.reached)
         # A later call has taken the memory, or this is for a second derivative.
@@ -97,24 +102,24 @@ class Shortcut:
         if not (torch.is_grad_enabled() and any(sloped) and may_tape(inputs)):
             return None
         key = key, tuple(sloped), inputs[0].device
-        if self.tape is None or self.tape.credit < 0:
+        if (tape := self.tape) is None or tape.credit < 0:
             self.tape, self.wait = None, self.wait - 1
             if self.wait < 0 and sum(x.nbytes for x in inputs) < MAX_BYTES / 16:
                 self.wait = self.interval = 2 * self.interval
                 self.tape = _recorded(key, function, inputs)
             return None
-        if self.tape.key == key:
+        if tape.key == key:
             with suppress(Missed):
-                outputs = _Replayed.apply(self.tape, function, *inputs)
-                self.tape.credit = min(self.tape.credit + 1, _CREDIT)
+                outputs = _Replayed.apply(tape, function, *inputs)
+                tape.credit = min(tape.credit + 1, _CREDIT)
                 return outputs
         self.missed()
         return None
 
     def missed(self) -> None:
         """Hears that a replay was of no use."""
-        if self.tape:
-            self.tape.credit -= _MISS
+        if tape := self.tape:
+            tape.credit -= _MISS
 
     def __reduce__(self) -> Any:
         return Shortcut, ()

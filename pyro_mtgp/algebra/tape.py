@@ -99,7 +99,8 @@ class Taped:
         self.too_large, self.spare = recording is None, 0 if recording is None else self.spare - 1
         if recording is not None and _finite(outputs):
             random = any(call.random for call in recording.calls)
-            self.trial = _Tape(replay(recording), random), list(map(fresh, inputs))
+            with suppress(Missed):
+                self.trial = _Tape(replay(recording), random), list(map(fresh, inputs))
         return outputs
 
     def _checked(self, tape: _Tape, recorded_on: list[Tensor] | None, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

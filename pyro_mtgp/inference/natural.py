@@ -35,7 +35,7 @@ class NaturalGradient(PyroOptim):
         super().__init__(torch.optim.Adam, {"lr": adam_lr})
         self.lr, self.adam_lr = lr, adam_lr
         self.beta2 = 0.999
-        self._natural_step = Taped(natural_step, PATIENCE)
+        self._taped: dict[torch.Size, Taped] = {}
         self._moments: dict[Tensor, dict[str, Tensor]] = {}
         self._last: dict[Tensor, dict[str, Tensor]] = {}
         """For each L: the last change of its m, the L before that, and the slope of the loss along that change."""
@@ -75,7 +75,9 @@ class NaturalGradient(PyroOptim):
         return bool((m.grad * change).sum() > (-100 * slope).clamp(min=1))
 
     def _step_q(self, m: Any, L: Any, overlap: int, lr: Any) -> None:
-        change, new_L = self._natural_step(L, m.grad, L.grad, torch.as_tensor(lr, dtype=L.dtype, device=L.device))
+        if L.shape not in self._taped:
+            self._taped[L.shape] = Taped(natural_step, PATIENCE)
+        change, new_L = self._taped[L.shape](L, m.grad, L.grad, torch.as_tensor(lr, dtype=L.dtype, device=L.device))
         if overlap > 1:  # blocks move at once, and each would make up the whole residual of the rows that they share
             change = change / (m.new_full((), overlap / 1.5) * lr).clamp(min=1)
         for kept, value in zip(self._last[L].values(), (change, L.data, (m.grad * change).sum()), strict=True):

@@ -5,7 +5,6 @@ Every kernel here reduces to a list of `Term`s, and every algorithm is written a
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import pyro.distributions as dist
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from ..algebra.cached import cached_with_graph
 from ..checks import require_count
 from .base import Kernel
 from .foreign import as_kernel
@@ -49,18 +49,18 @@ class Term:
         """How many of them one task uses."""
         return self.rank + (self.own is not None)
 
-    @cached_property
+    @cached_with_graph
     def loadings(self) -> Tensor:
         """(T, J)."""
         if self.own is None:
             return self.W
         return torch.cat([self.W, self.own.diag()], 1) if self.rank else self.own.diag()
 
-    @cached_property
+    @cached_with_graph
     def B(self) -> Tensor:
         return self.W @ self.W.T + (0 if self.own is None else self.own.square().diag())
 
-    @cached_property
+    @cached_with_graph
     def task_variance(self) -> Tensor:
         """The diagonal of B, (T,)."""
         if self.own is None:

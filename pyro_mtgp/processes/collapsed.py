@@ -15,7 +15,8 @@ from ..checks import holds
 from ..kernels.base import Kernel
 from ..kernels.hyper import flatten
 from ..kernels.tasks import MultitaskKernel
-from .conditional import Conditional, Factors, prior_diagonal
+from .conditional import Conditional, prior_diagonal
+from .factors import Factors
 from .induced import JITTER, MAX_FACTOR_ELEMENTS, InducedFunction, InducedProcess, require_factor_fits
 from .marginal import JointProcess, Rows
 from .optimal import Optimal

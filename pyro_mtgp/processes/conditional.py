@@ -8,17 +8,17 @@ mean A m and covariance k(X, X) + A (S - I) Aᵀ. A sampled v is the case S = 0.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..algebra.cached import cached_with_graph
 from ..algebra.grouped import Frame, joined, moments, row_dot
-from ..algebra.linalg import add_symmetric_product, block_diagonal, congruence, solve_lower, whitener_and_turn
-from ..algebra.shortcut import Shortcut
+from ..algebra.linalg import add_symmetric_product, block_diagonal, congruence, solve_lower
 from ..algebra.single import has_float32, in_single, rounding_is_slight
 from ..kernels.tasks import Term, all_loadings
+from .factors import Factors
 from .function import blocks
 from .prior import Prior, pick, total
 from .sites import rows_sampled_from
@@ -104,38 +104,6 @@ def _add_product(total: Tensor, A: Tensor, B: Tensor) -> Tensor:
     return total.addmm_(A.T, B)
 
 
-class Factors:
-    """Each term's Lz⁻¹, (M, M), and its turn. As a share of the variance, jitter is smooth and has no units.
-
-    With a `shortcut`, they wait until they are needed: its tape may serve the only call of f, and find them itself.
-    """
-
-    def __init__(self, prior: Prior, jitter: float, shortcut: Shortcut | None = None) -> None:
-        self.prior, self.jitter, self.shortcut, self.bypassed = prior, jitter, shortcut, False
-        if shortcut is None:
-            self.pairs = self._factorise()
-
-    def _factorise(self) -> list[tuple[Tensor, Tensor]]:
-        cause, Z = "The kernel may not be positive definite. If it is, raise `jitter`.", self.prior.Z
-        return [whitener_and_turn(t.kernel.covariance(Z, Z), "k(Z, Z)", cause, self.jitter) for t in self.prior.terms]
-
-    @cached_property
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        shortcut, self.shortcut = self.shortcut, None
-        if shortcut and self.bypassed:  # so the work is done twice
-            shortcut.missed()
-        with torch.enable_grad():
-            return self._factorise()
-
-    @property
-    def whiteners(self) -> list[Tensor]:
-        return [W for W, _ in self.pairs]
-
-    @property
-    def turns(self) -> list[Tensor]:
-        return [turn for _, turn in self.pairs]
-
-
 @dataclass(eq=False)
 class Notes:
     """What inference may leave with a GP at its site, for the calls of f that follow."""
@@ -167,7 +135,7 @@ class Conditional:
         latent, sizes = v.unflatten(-1, (-1, len(self.prior.Z))), [term.size for term in self.prior.terms]
         return latent.split(sizes, -2) if len(sizes) > 1 else [latent]
 
-    @cached_property
+    @cached_with_graph
     def _excess(self) -> list[Excess]:
         return [] if self.q is None else self.q.excess(self.prior.terms)
 
@@ -199,19 +167,17 @@ class Conditional:
         return mean, self.prior.variance(X, task) + change
 
     def _from_tape(self, X: Tensor, task: Tensor, population: int) -> Sequence[Tensor] | None:
-        factors, (values, prior_at) = self.factors, self.prior.flattened()
-        if not factors.shortcut or factors.bypassed or self.notes.watch:
+        if self.notes.watch or not self.factors.may_be_spared:
             return None
+        jitter, (values, prior_at) = self.factors.jitter, self.prior.flattened()
         family, belief = (None, [self.v]) if self.q is None else (type(self.q), [self.q.m, self.q.L])  # type: ignore
 
         def centred(X: Tensor, task: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
             prior, own = prior_at(tensors[: len(values)]), tensors[len(values) :]
             q = family(*own) if family else None
-            return Conditional.of(prior, factors.jitter, q.loc if q else own[0], q)._centred(X, task, population)
+            return Conditional.of(prior, jitter, q.loc if q else own[0], q)._centred(X, task, population)
 
-        found = factors.shortcut((factors.jitter, population), centred, X, task, *values, *belief)
-        factors.bypassed = found is not None
-        return found
+        return self.factors.replayed(population, centred, X, task, *values, *belief)
 
     def _given_v(self) -> tuple[Block, int]:
         terms = self.prior.terms

@@ -42,9 +42,9 @@ class GP(JointProcess):
         if dense:
             cells = Cells.apart(task, self.num_tasks)
         else:
-            if self._seen is None or not (self._seen[0].equal(X) and self._seen[1].equal(task)):
-                self._seen = X.clone(), task.clone(), Cells.find(X, task, self.num_tasks)
-            cells = self._seen[2]
+            if (seen := self._seen) is None or not (seen[0].equal(X) and seen[1].equal(task)):
+                self._seen = seen = X.clone(), task.clone(), Cells.find(X, task, self.num_tasks)
+            cells = seen[2]
         residual, noise, scatter = cells.merge(residual, rows.noise)
         return choose_solver(prior, cells, X, noise, rows.noise_by_row, dense), residual, scatter
 

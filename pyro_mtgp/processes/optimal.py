@@ -6,11 +6,11 @@ are eliminated a task at a time, and the cost grows with the number of tasks, no
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ..algebra.cached import cached_with_graph
 from ..algebra.linalg import add_diagonal, half_log_det, log_normaliser, outer, whitener
 from ..kernels.tasks import Term
 from .conditional import Excess, coloured, prior_diagonal
@@ -92,7 +92,7 @@ class Optimal:
             pieces += [part] if term.own is None else [part, own[..., q * self.M : (q + 1) * self.M].flatten(-2)]
         return torch.cat(pieces, -1)
 
-    @cached_property
+    @cached_with_graph
     def loc(self) -> Tensor:
         return self._assemble(*(f.white if f else self.gram.new_zeros(0) for f in (self.shared, self.own)))
 

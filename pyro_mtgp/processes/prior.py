@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from pyro.nn import PyroModule
 from torch import Tensor
 
+from ..algebra.cached import cached_with_graph
 from ..algebra.memory import keep_heap
 from ..algebra.shortcut import Shortcut
 from ..devices import device_of
@@ -32,7 +32,7 @@ class Prior:
     values: dict[str, Tensor]
     """Every hyperparameter by its path, and the inducing inputs of a sparse process."""
 
-    @cached_property
+    @cached_with_graph
     def terms(self) -> list[Term]:
         return self.recipes["kernel."].bind(self.values, "kernel.").terms()
 

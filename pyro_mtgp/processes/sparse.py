@@ -13,7 +13,8 @@ from torch.distributions import constraints
 from ..algebra.linalg import lower_root, whitener
 from ..kernels.base import Kernel
 from ..kernels.tasks import MultitaskKernel
-from .conditional import Conditional, Factors, dense_root
+from .conditional import Conditional, dense_root
+from .factors import Factors
 from .induced import JITTER, InducedFunction, InducedProcess, require_factor_fits
 from .optimal import Optimal
 from .sites import by_particle, plate_shape, sample_with_guide, users_plates

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints, transform_to
 
+from ..algebra.cached import cached_with_graph
 from ..algebra.grouped import moments
 from ..algebra.linalg import half_log_det, outer, solve_lower
 from ..algebra.natural import standard_kl
@@ -148,11 +149,9 @@ class WhitenedNormal(_Cancelling, dist.TorchDistribution):
         rows = self.L[0].chunk(len(features))
         return outer(loadings @ torch.stack([A @ part for A, part in zip(features, rows, strict=True)], 1))
 
-    @property
+    @cached_with_graph
     def _covariances(self) -> Tensor:
-        if "covariances" not in self._memo:
-            self._memo["covariances"] = outer(self.L, lower=True)
-        return self._memo["covariances"]
+        return outer(self.L, lower=True)
 
     def excess(self, terms: list[Term], single: bool = False) -> list[Excess]:
         sizes = [term.size for term in terms]
