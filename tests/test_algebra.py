@@ -8,6 +8,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import pyro_mtgp as mt
 from pyro_mtgp.algebra import grouped, linalg, links, quadrature, radial
 from pyro_mtgp.algebra.natural import natural_step
+from pyro_mtgp.processes.function import blocks
 
 
 def random(*shape):
@@ -119,6 +120,17 @@ def test_moments_in_strips_are_the_plain_ones(size):
         mean, variance = grouped.moments(A, weights, P, torch.zeros(7).long())
         close(mean, A @ weights[0])
         close(variance, (A @ P[0] @ A.T).diagonal())
+
+
+@pytest.mark.parametrize("sloped", [False, True])
+def test_blocks_of_rows_give_what_all_rows_give(sloped):
+    def several_a_row(X, task):
+        return X.T * task, X.flatten().exp()
+
+    X, task = torch.randn(2051, 3, dtype=torch.float64, requires_grad=sloped), torch.arange(2051)
+    found = blocks(several_a_row, X, task, 10_000)
+    torch.testing.assert_close(found, several_a_row(X, task))
+    assert all(x.requires_grad == sloped for x in found)
 
 
 @pytest.mark.parametrize("noise", [1e-6, 1e-2, 10.0])

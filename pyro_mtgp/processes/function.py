@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -24,8 +25,16 @@ def blocks(fn: Callable[[Tensor, Tensor], Sequence[Tensor]], X: Tensor, task: Te
     count = round(len(X) / max(512, block(X, _BLOCK_ELEMENTS) // width))
     if count <= 1:
         return fn(X, task)
-    parts = [fn(*rows) for rows in zip(X.chunk(count), task.chunk(count), strict=True)]
-    return [torch.cat(part, -1) for part in zip(*parts, strict=True)]
+    parts = map(fn, inputs := X.chunk(count), task.chunk(count), strict=True)
+    first = next(parts)
+    if any(x.requires_grad for x in first):
+        return [torch.cat(part, -1) for part in zip(first, *parts, strict=True)]
+    # Small results, if kept, would pin the holes that large temporaries leave, and the heap would grow with each block.
+    results = [x.new_empty(*x.shape[:-1], x.shape[-1] // len(inputs[0]) * len(X)) for x in first]
+    places = zip(*(result.split(x.shape[-1], -1) for result, x in zip(results, first, strict=True)), strict=True)
+    for own, part in zip(places, chain([first], parts), strict=True):
+        torch._foreach_copy_(own, tuple(part))
+    return results
 
 
 class Particle(Protocol):
