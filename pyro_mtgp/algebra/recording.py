@@ -27,7 +27,7 @@ class View:
     """Where a tensor's values lie. It keeps them alive, so that no other tensor takes their place."""
 
     def __init__(self, x: Tensor) -> None:
-        self.tensor, self.storage, self.offset = x.detach(), x.untyped_storage()._cdata, x.storage_offset()
+        self.tensor, self.storage = x.detach(), x.untyped_storage()._cdata
 
 
 class Call(NamedTuple):

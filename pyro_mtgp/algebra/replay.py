@@ -51,9 +51,11 @@ class _Memory:
             self.free[place.nbytes(), place.device].append(place)
 
     def tensor(self, x: View) -> Tensor:
+        recorded = x.tensor
         if x.storage not in self.places:  # a constant
-            return x.tensor
-        return x.tensor.new_empty(0).set_(self.places[x.storage], x.offset, x.tensor.shape, x.tensor.stride())
+            return recorded
+        layout = recorded.storage_offset(), recorded.shape, recorded.stride()
+        return recorded.new_empty(0).set_(self.places[x.storage], *layout)
 
 
 class _Placed(NamedTuple):

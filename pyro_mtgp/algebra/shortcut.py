@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .calls import Missed
+from .deferred import gradients
 from .recording import MAX_BYTES, record
 from .replay import Replay, in_stages
 from .tape import may_tape
@@ -22,13 +23,6 @@ Function = Callable[..., Sequence[Tensor]]
 PATIENCE = 20
 """Calls before the first recording. Each later one waits twice as long as the last."""
 _CREDIT, _MISS = 20, 4
-
-
-def _gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
-    ends, weights = zip(*((y, grad) for y, grad in zip(outputs, grads, strict=True) if y.requires_grad), strict=True)
-    wanted = [x for x in inputs if x.requires_grad]
-    found = iter(torch.autograd.grad(ends, wanted, weights, create_graph=torch.is_grad_enabled(), allow_unused=True))
-    return [next(found) if x.requires_grad else None for x in inputs]
 
 
 @dataclass(eq=False)
@@ -53,7 +47,7 @@ def _recorded(key: Hashable, function: Function, inputs: Sequence[Tensor]) -> _T
         leaves = [leaf.requires_grad_(x.requires_grad) for leaf, x in zip(tensors, inputs, strict=False)]
         outputs = function(*leaves)
         with torch.no_grad():
-            grads = _gradients(outputs, leaves, tensors[len(inputs) :])
+            grads = gradients(outputs, leaves, tensors[len(inputs) :])
         reached.extend(grad is not None for grad in grads)
         return [*outputs, *(grad for grad in grads if grad is not None)]
 
@@ -86,7 +80,7 @@ class _Replayed(torch.autograd.Function):
         tape.credit -= _MISS
         with torch.enable_grad():
             outputs = ctx.function(*(inputs := [x.view_as(x) for x in inputs]))
-        return None, None, *_gradients(outputs, inputs, grads)
+        return None, None, *gradients(outputs, inputs, grads)
 
 
 class Shortcut:

@@ -125,16 +125,16 @@ class Marginal(dist.TorchDistribution):
         return densities.reshape(self._plates).to(dtype).expand(self.batch_shape)
 
     def _log_density(self, prior: Prior, rows: Rows, y: Tensor) -> Tensor:
-        process, residual, (values, prior_at) = self.process, y - prior.mean(rows.X, rows.task), prior.flattened()
+        process, residual = self.process, y - prior.mean(rows.X, rows.task)
+        if not process.shortcut or len(self.particles) > 1 or rows.sharded:
+            return process.log_density(prior, rows, residual)
+        key, (values, prior_at) = (process.settings, rows.noise_by_row), prior.flattened()
 
         def density(X: Tensor, task: Tensor, noise: Tensor, residual: Tensor, *values: Tensor) -> list[Tensor]:
             return [process.log_density(prior_at(values), Rows(X, task, noise, rows.noise_by_row), residual)]
 
-        if process.shortcut and len(self.particles) == 1 and not rows.sharded:
-            key = process.settings, rows.noise_by_row
-            if found := process.shortcut(key, density, rows.X, rows.task, rows.noise, residual, *values):
-                return found[0]
-        return process.log_density(prior, rows, residual)
+        found = process.shortcut(key, density, rows.X, rows.task, rows.noise, residual, *values)
+        return found[0] if found else process.log_density(prior, rows, residual)
 
     def condition(self, y: Any) -> LatentFunction:
         """f given `y`, which predicts as a `SparseGP`'s f does."""

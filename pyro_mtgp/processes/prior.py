@@ -53,13 +53,13 @@ class Prior:
 
     def flattened(self) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Prior]]:
         """The tensors that the covariance reads, and a function from others like them to a prior of zero mean."""
-        paths, recipes = (
-            [path for path in self.values if not path.startswith("mean.")],
-            {"kernel.": self.recipes["kernel."]},
-        )
-        return [self.values[path] for path in paths], lambda others: Prior(
-            recipes, dict(zip(paths, others, strict=True))
-        )
+        paths = [path for path in self.values if not path.startswith("mean.")]
+        recipes = {"kernel.": self.recipes["kernel."]}
+
+        def prior_at(others: Sequence[Tensor]) -> Prior:
+            return Prior(recipes, dict(zip(paths, others, strict=True)))
+
+        return [self.values[path] for path in paths], prior_at
 
     def mean(self, X: Tensor, task: Tensor) -> Tensor | float:
         return self.recipes["mean."].bind(self.values, "mean.")(X, task) if "mean." in self.recipes else 0.0

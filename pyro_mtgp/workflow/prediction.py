@@ -29,6 +29,12 @@ def _pointwise(likelihood: Likelihood) -> Likelihood:
     return likelihood.pointwise()
 
 
+def chosen_draws(draws: int, count: int) -> list[tuple[int, int]]:
+    """Picks `count` of a posterior's `draws` at random, and gives each one picked with how often it was."""
+    chosen, times = torch.randint(draws, (require_count(count, "count"),)).unique(return_counts=True)
+    return list(zip(chosen.tolist(), times.tolist(), strict=True))
+
+
 class Prediction:
     """The distribution of y at new rows, noise included. `latent` is that of f.
 
@@ -219,8 +225,8 @@ class Prediction:
 
     def sample(self, count: int = 1) -> Tensor:
         """Draws that are joint across rows and tasks, (count, *shape). They use torch's random state."""
-        chosen, draws = torch.randint(self._count, (require_count(count, "count"),)), []
-        for i, times in zip(*(x.tolist() for x in chosen.unique(return_counts=True)), strict=True):
+        draws = []
+        for i, times in chosen_draws(self._count, count):
             draws.append(self._component(i, lambda full, n=times: full.sample_jointly(n).double()))  # type: ignore[misc]
         return self.labels.write(self._shaped(torch.cat(draws)[torch.randperm(count)], lead=1))
 

@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..checks import require_count
 from ..likelihoods.base import Likelihood
 from ..likelihoods.gaussian import LogGaussian
 from ..processes.function import LatentFunction
@@ -18,7 +17,7 @@ from .classes import Labels
 from .columns import require_aligned
 from .model import modelled
 from .posterior import Posterior
-from .prediction import Prediction
+from .prediction import Prediction, chosen_draws
 
 
 class TablePosterior(Posterior):
@@ -109,9 +108,8 @@ class TablePosterior(Posterior):
 
     def draw_functions(self, count: int) -> Callable[..., Tensor]:
         """Draws whole latent functions, as a map from (X, task) to (count, ...) that is differentiable in X."""
-        chosen, order = torch.randint(self._count, (require_count(count, "count"),)), torch.randperm(count)
-        draws, times = (x.tolist() for x in chosen.unique(return_counts=True))
-        functions = [self.function(draw).draw_functions(n) for draw, n in zip(draws, times, strict=True)]
+        chosen, order = chosen_draws(self._count, count), torch.randperm(count)
+        functions = [self.function(draw).draw_functions(n) for draw, n in chosen]
 
         def evaluate(X: Any, task: Any = None) -> Tensor:
             rows, shape = replace(self.model.schema, takes={}, constants={}).new_rows(X, task)
